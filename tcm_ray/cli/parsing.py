@@ -1,0 +1,33 @@
+"""Flags from a dataclass, checked against its annotations."""
+
+import dataclasses
+from typing import Any, TypeVar
+
+import tyro
+from pydantic import TypeAdapter, ValidationError
+
+from tcm_ray.cli import COMMANDS
+from tcm_ray.documents import explain
+from tcm_ray.errors import TcmError
+from tcm_ray.settings import unknown
+
+T = TypeVar("T")
+
+
+def parse(options: type[T], command: str, arguments: list[str], default: T | None = None) -> T:
+    kind: Any = options
+    parsed, left_over = tyro.cli(
+        kind,
+        prog=f"tcm {command}",
+        description=options.__doc__ or COMMANDS[command][1],
+        args=arguments,
+        default=default or tyro.MISSING_NONPROP,
+        return_unknown_args=True,
+    )
+    if left_over:
+        flags = (f"--{field.name.replace('_', '-')}" for field in dataclasses.fields(kind))
+        raise unknown("option", left_over[0].partition("=")[0], flags)
+    try:
+        return TypeAdapter(options).validate_python(vars(parsed))
+    except ValidationError as error:
+        raise TcmError(explain(error)) from error

@@ -1,0 +1,1 @@
+"""Ray Train, Tune and Serve, and W&B: the only package that imports them."""

@@ -1,0 +1,81 @@
+"""What a cluster can give, now or by scaling up, and what a job should ask of it."""
+
+import os
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from tcm_ray import storage
+from tcm_ray.errors import TcmError
+
+_UNBOUNDED = 10_000
+_THREADS_BESIDE_A_GPU = 4
+
+
+class NodeGroup(NamedTuple):
+    cpus: int
+    gpus: int
+    nodes: int
+
+
+@dataclass(frozen=True)
+class Request:
+    workers: int
+    least_workers: int
+    gpu: bool
+    threads: int  # CPUs for each worker
+    jobs_at_once: int = 1
+
+
+def node_groups() -> list[NodeGroup]:
+    """The autoscaler's limits where there is one, and the live nodes where not."""
+    scaling = ray._private.state.state.get_cluster_config()
+    limits = [(g.resources, g.max_count) for g in scaling.node_group_configs] if scaling else []
+    live = [(node["Resources"], 1) for node in ray.nodes() if node["Alive"]]
+    configured, present = (
+        [NodeGroup(int(has.get("CPU", 0)), int(has.get("GPU", 0)), _UNBOUNDED if n < 0 else n) for has, n in groups]
+        for groups in (limits, live)
+    )
+    return max(configured, present, key=lambda groups: (_slots(groups, True, 1), _slots(groups, False, 1)))
+
+
+def _slots(groups: list[NodeGroup], gpu: bool, threads: int) -> int:
+    return sum(group.nodes * min(group.cpus // threads, group.gpus if gpu else _UNBOUNDED) for group in groups)
+
+
+def request(groups: list[NodeGroup], workers: int | None, least_workers: int | None, jobs: int = 1) -> Request:
+    """For up to `jobs` equal jobs side by side. A lone job takes every GPU unless told otherwise."""
+    gpu = _slots(groups, True, 1) > 0
+    slots = _slots(groups, gpu, 1)
+    workers = workers or max(slots if gpu and jobs == 1 and slots < _UNBOUNDED else 1, least_workers or 1)
+    least = least_workers or workers
+    if least > slots:
+        kind = "GPU" if gpu else "CPU"
+        raise TcmError(f"{least} workers need {least} {kind}s, and this cluster can never have more than {slots}")
+    at_once = max(min(jobs, slots // workers), 1)
+    most = _THREADS_BESIDE_A_GPU if gpu else max(group.cpus for group in groups)
+    wanted = min(workers * at_once, slots)
+    threads = next(threads for threads in range(most, 0, -1) if _slots(groups, gpu, threads) >= wanted)
+    return Request(workers, least, gpu, threads, at_once)
+
+
+def check_visible(paths: list[str]) -> None:
+    """Run on a worker's node, with local paths that exist on the driver's."""
+    for path in paths:
+        if not os.path.exists(path):
+            raise TcmError(
+                f"{storage.parent(path)}: is on one node's own disk, and other nodes cannot see it; "
+                "use an s3:// location or a file system that every node mounts"
+            )
+
+
+def check_live_nodes_see(paths: list[str]) -> None:
+    others = [n["NodeID"] for n in ray.nodes() if n["Alive"] and n["NodeID"] != ray.get_runtime_context().get_node_id()]
+    check = ray.remote(num_cpus=0)(check_visible)
+    placed = [check.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=True)) for node in others]
+    try:
+        ray.get([task.remote(paths) for task in placed if paths])
+    except ray.exceptions.RayTaskError as error:
+        raise error.cause from None

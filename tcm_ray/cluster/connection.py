@@ -1,0 +1,113 @@
+"""Joins the Ray cluster that is there, or starts one that stays on this machine.
+
+Ray reads its switches when it is imported, so modules that import it are loaded only inside `connected`.
+"""
+
+import contextlib
+import importlib.util
+import os
+import secrets
+import site
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tcm_ray.data.parallel import Pool, cores, local_pool
+from tcm_ray.errors import TcmError
+
+LOCAL_SWITCHES = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback, with no route lookup towards a public address
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",
+}
+_PREFERENCES = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
+
+
+def existing_address() -> str | None:
+    """The cluster that `ray job submit` or RAY_ADDRESS names, or that `ray start` left running here."""
+    if address := os.environ.get("RAY_ADDRESS"):
+        return None if address == "local" else address
+    root = os.environ.get("RAY_TMPDIR") or (sys.platform == "linux" and os.environ.get("TMPDIR")) or "/tmp"
+    try:
+        address = Path(root, "ray", "ray_current_cluster").read_text().strip()
+        host, _, port = address.rpartition(":")
+        socket.create_connection((host, int(port)), timeout=2).close()
+    except (OSError, ValueError):
+        return None
+    return address
+
+
+def write_private_home(folder: str) -> None:
+    """A head asks the cloud metadata addresses which cloud it is on, unless its home folder holds this file."""
+    Path(folder, "ray_bootstrap_config.yaml").write_text("{}\n")
+
+
+@contextlib.contextmanager
+def connected(least_cpus: int = 1, **embedded_options: Any) -> Iterator[None]:
+    if importlib.util.find_spec("ray") is None:
+        raise TcmError("Ray is not installed; install it, or pass --no-ray where the command has it")
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        yield
+        return
+    address = existing_address()
+    os.environ.update(_PREFERENCES | os.environ | ({} if address else LOCAL_SWITCHES))
+    with contextlib.ExitStack() as stack:
+        if address:
+            _join(address)
+        else:
+            _embed(stack.enter_context(tempfile.TemporaryDirectory(prefix="tcm-home-")), least_cpus, embedded_options)
+        stack.callback(sys.modules["ray"].shutdown)
+        yield
+
+
+def _join(address: str) -> None:
+    import ray
+
+    try:
+        ray.init(address, logging_level="ERROR", log_to_driver=False)
+    except ConnectionError as error:
+        raise TcmError(f"the Ray cluster at {address} cannot be joined: {' '.join(str(error).split())}") from error
+
+
+def _embed(home: str, least_cpus: int, options: dict[str, Any]) -> None:
+    write_private_home(home)
+    users_home = str(Path.home())
+    os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
+    os.environ.setdefault("RAY_AUTH_MODE", "token")
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    import ray
+
+    os.environ["HOME"] = home
+    try:
+        ray.init(
+            "local",
+            num_cpus=max(cores(), least_cpus),
+            object_store_memory=512 << 20,  # only small messages pass through Ray
+            runtime_env={"env_vars": {"HOME": users_home}},  # workers need credentials and caches
+            logging_level="ERROR",
+            log_to_driver=False,
+            **{"include_dashboard": False} | options,
+        )
+    finally:
+        os.environ["HOME"] = users_home
+
+
+@contextlib.contextmanager
+def decoding_pool(use_ray: bool = True) -> Iterator[Pool]:
+    """The cluster's cores if there is a cluster, and this machine's if not."""
+    if not (use_ray and existing_address()):
+        with local_pool() as pool:
+            yield pool
+        return
+    with connected():
+        import ray
+
+        def submit(function: Any, *arguments: Any) -> Any:
+            return call.remote(function, *arguments).future()
+
+        call = ray.remote(lambda function, *arguments: function(*arguments))
+        yield Pool(submit, max(int(ray.cluster_resources().get("CPU", 0)), 2), shares_disk=False)

@@ -1,0 +1,91 @@
+"""Trains stages, in this process or on Ray, and shows and records what they tell."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+from tcm_ray import model_folder, storage
+from tcm_ray.cluster import tracking
+from tcm_ray.cluster.connection import connected
+from tcm_ray.config import Config
+from tcm_ray.data import manifest
+from tcm_ray.evaluation.report import write_report
+from tcm_ray.training.events import Channel, Display, Event, Finished, Logged, stop_on_signals
+from tcm_ray.training.plan import SETTINGS
+
+if TYPE_CHECKING:
+    from tcm_ray.team import Team
+
+T = TypeVar("T")
+_REPORT_INTERVAL_SECONDS = 300
+
+
+@contextlib.contextmanager
+def recording(group: str) -> Iterator[Callable[[Event], None]]:
+    """Keeps a run's report and its W&B mirror up to date."""
+    tracker, reported = tracking.Tracker(group), time.monotonic()
+
+    def hear(event: Event) -> None:
+        nonlocal reported
+        overdue = time.monotonic() - reported > _REPORT_INTERVAL_SECONDS
+        if isinstance(event, Finished) or (isinstance(event, Logged) and event.pictures and overdue):
+            write_report(event.config.run)
+            reported = time.monotonic()
+        tracker(event)
+
+    with contextlib.closing(tracker):
+        yield hear
+
+
+def shared_paths(configs: Sequence[Config]) -> list[str]:
+    """Files that every worker must be able to see."""
+    first = configs[0]
+    paths = [storage.join(first.folder, SETTINGS), storage.join(first.data or "", manifest.NAME)]
+    return paths + ([storage.join(first.init, model_folder.CONFIG)] if first.init else [])
+
+
+def train_function(configs: Sequence[Config], team: "Team", channel: Channel) -> None:
+    from tcm_ray.training import loop
+
+    loop.train(configs, team, channel)
+
+
+def run_on_team(
+    function: Callable[["Team", Channel], T],
+    use_ray: bool,
+    workers: int | None,
+    paths: list[str],
+    hear: Callable[[Event], None] = lambda event: None,
+    least_workers: int | None = None,
+    max_failures: int = 3,
+) -> T:
+    with contextlib.ExitStack() as stack:
+        display = stack.enter_context(contextlib.closing(Display()))
+        if use_ray:
+            stack.enter_context(connected(workers or least_workers or 1))
+
+        def tell(event: Event) -> None:
+            display(event)
+            hear(event)
+
+        channel = Channel(tell, stack.enter_context(stop_on_signals()).is_set)
+        if not use_ray:
+            from tcm_ray.team import Team
+
+            return function(Team.alone(), channel)
+        from tcm_ray.cluster import capacity, team_job
+
+        request = capacity.request(capacity.node_groups(), workers, least_workers)
+        return team_job.run(function, request, channel, paths, max_failures)
+
+
+def train(configs: Sequence[Config]) -> None:
+    """All the stages share one set of workers."""
+    last = configs[-1]
+    if last.wandb:
+        tracking.check_login()
+    with recording(storage.name(last.run)) as hear:
+        function = functools.partial(train_function, configs)
+        run_on_team(function, last.ray, last.workers, shared_paths(configs), hear, last.min_workers, last.max_failures)

@@ -1,0 +1,1 @@
+"""Sources, shards, their order and streaming."""

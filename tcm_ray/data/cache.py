@@ -1,0 +1,68 @@
+"""Decoded blocks on this node's disk, shared by its workers and bounded in size.
+
+A data set is one sparse file with a slot for each block, so the file system does the accounting. When the bound is
+reached, other data sets go first; a data set never evicts itself, since epochs would then miss on every block.
+"""
+
+import contextlib
+import math
+import os
+import threading
+import zlib
+
+import numpy as np
+from filelock import FileLock
+
+from tcm_ray import storage
+from tcm_ray.data.blocks import Samples
+from tcm_ray.data.manifest import Manifest
+
+_PAGE = 4096
+_CHECKSUM = 8
+
+
+class BlockCache:
+    def __init__(self, manifest: Manifest, limit_bytes: int) -> None:
+        self._manifest, self._limit = manifest, limit_bytes
+        self._folder = storage.cache_folder("blocks")
+        self._path = self._folder / f"{manifest.fingerprint}.blocks"
+        self._path.touch()
+        self._file = open(self._path, "r+b", buffering=0)  # noqa: SIM115 - lives as long as the cache
+        self._processes, self._threads = FileLock(self._folder / "lock"), threading.Lock()
+        self._sample_bytes = 8 + math.prod(manifest.image_shape)
+        self._slot = -(-(_CHECKSUM + manifest.block_samples * self._sample_bytes) // _PAGE) * _PAGE
+
+    def __del__(self) -> None:
+        if hasattr(self, "_file"):
+            self._file.close()
+
+    def get(self, block: int, revision: str) -> Samples | None:
+        """The checksum fails for an empty slot, a torn write, and a shard that has changed since."""
+        per_block = self._manifest.block_samples
+        count = min(per_block, self._manifest.count - block * per_block)
+        record = memoryview(os.pread(self._file.fileno(), _CHECKSUM + count * self._sample_bytes, block * self._slot))
+        content = record[_CHECKSUM:]
+        if record[:_CHECKSUM] != _checksum(content, revision):
+            return None
+        images = np.frombuffer(content, np.uint8, offset=8 * count).reshape(count, *self._manifest.image_shape)
+        return Samples(images, np.frombuffer(content, np.int64, count))
+
+    def put(self, block: int, revision: str, samples: Samples) -> None:
+        content = samples.labels.tobytes() + samples.images.tobytes()
+        with self._threads, self._processes, contextlib.suppress(OSError):  # a full disk only costs speed
+            if self._make_room():
+                os.pwrite(self._file.fileno(), _checksum(content, revision) + content, block * self._slot)
+
+    def _make_room(self) -> bool:
+        own = os.fstat(self._file.fileno()).st_blocks * 512 + self._slot
+        others = {path: path.stat() for path in self._folder.glob("*.blocks") if path != self._path}
+        used = own + sum(status.st_blocks * 512 for status in others.values())
+        for path in sorted(others, key=lambda path: others[path].st_mtime):
+            if used > self._limit:
+                path.unlink()
+                used -= others[path].st_blocks * 512
+        return used <= self._limit and self._path.exists()
+
+
+def _checksum(content: bytes | memoryview, revision: str) -> bytes:
+    return b"TCM1" + zlib.crc32(content, zlib.crc32(revision.encode())).to_bytes(4, "little")

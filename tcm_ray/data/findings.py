@@ -1,0 +1,36 @@
+"""What a scan of the sources finds, beside the images' content."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+Split = Literal["train", "held-out"] | None
+Content = bytes | np.ndarray | str  # a file, pixels, or a location that whoever decodes it reads
+MAX_CLASSES = 100_000
+
+
+class Entry(NamedTuple):
+    """One image, or a file on the way to some."""
+
+    source: int
+    name: str  # the path, through any archives
+    folders: tuple[str, ...] = ()  # those on the path that could be classes
+    split: Split = None
+    label: int | None = None  # −1: stated to have none
+
+
+Found = tuple[Entry, Content]
+
+
+@dataclass
+class Findings:
+    source_names: list[str] = field(default_factory=list)
+    labels: dict[tuple[int, str], int] = field(default_factory=dict)  # by source and name, with or without suffix
+    listed_folders: list[tuple[int, str]] = field(default_factory=list)  # whose labels a dataset.json gives
+    idx_labels: dict[str, np.ndarray] = field(default_factory=dict)  # by the name that an image file shares
+    idx_counts: dict[str, int] = field(default_factory=dict)
+    class_names: tuple[str, ...] = ()
+    unreadable: dict[str, str] = field(default_factory=dict)  # with the reason
+    ignored: list[str] = field(default_factory=list)
+    held_out: int = 0

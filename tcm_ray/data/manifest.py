@@ -1,0 +1,66 @@
+"""manifest.json: what a folder of shards holds. It is written last, so its presence means the shards are whole."""
+
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from tcm_ray import storage
+from tcm_ray.documents import Document, Record
+from tcm_ray.errors import MissingError
+
+NAME = "manifest.json"
+UNFINISHED = "unfinished"  # marks a folder that `prepare` is writing
+
+
+class Shard(Record):
+    name: str = Field(pattern=r"^[\w-]+\.tar$")
+    bytes: int
+    samples: int
+    block_ends: tuple[int, ...]  # byte offsets
+    block_checksums: tuple[int, ...]  # CRC-32
+
+
+class Manifest(Document):
+    count: int = Field(ge=1)
+    size: int = Field(ge=1)
+    channels: int = Field(ge=1)
+    class_names: tuple[str, ...]
+    class_counts: tuple[int, ...]
+    channel_means: tuple[float, ...]  # of pixels in −1..1
+    deviation: float  # over all pixels
+    spread: float  # root mean variance of a pixel across images
+    fingerprint: str  # of the pixels and labels, in order
+    block_samples: int = Field(ge=1)
+    shards: tuple[Shard, ...]
+
+    @model_validator(mode="after")
+    def _check_counts(self) -> Self:
+        blocks = {sum(len(getattr(s, part)) for s in self.shards) for part in ("block_ends", "block_checksums")}
+        if sum(shard.samples for shard in self.shards) != self.count or blocks != {self.block_count}:
+            raise ValueError(f"its shards do not add up to {self.count} samples")
+        return self
+
+    @property
+    def block_count(self) -> int:
+        return -(-self.count // self.block_samples)
+
+    @property
+    def image_shape(self) -> tuple[int, int, int]:
+        return self.size, self.size, self.channels
+
+
+def holds_shards(folder: str) -> bool:
+    """Other tools write a manifest.json too; ours lists blocks."""
+    location = storage.join(folder, NAME)
+    if storage.exists(location):
+        return b'"block_samples"' in storage.read(location, length=64 << 20)
+    return storage.exists(storage.join(folder, UNFINISHED))
+
+
+def read(folder: str) -> Manifest:
+    try:
+        return Manifest.read(storage.join(folder, NAME))
+    except MissingError as error:
+        interrupted = storage.exists(storage.join(folder, UNFINISHED))
+        cause = "its `tcm prepare` did not finish; run that again" if interrupted else "make some with `tcm prepare`"
+        raise MissingError(f"{folder}: holds no shards; {cause}") from error

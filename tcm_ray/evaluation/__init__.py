@@ -1,0 +1,1 @@
+"""Features, distances, pictures and reports."""

@@ -1,0 +1,23 @@
+"""Whether a model and a data set belong together."""
+
+from tcm_ray.data.manifest import Manifest
+from tcm_ray.errors import TcmError
+from tcm_ray.model_folder import ModelInfo
+
+
+def check_pixels(info: ModelInfo, manifest: Manifest, model: str) -> None:
+    spec = info.backbone
+    if (spec.size, spec.channels) != (manifest.size, manifest.channels):
+        raise TcmError(
+            f"{model}: is for {spec.size}×{spec.size} images of {spec.channels} channels, "
+            f"but the data has {manifest.size}×{manifest.size} and {manifest.channels}"
+        )
+
+
+def check_classes(info: ModelInfo, manifest: Manifest, model: str) -> None:
+    """A model without classes ignores the data's. Bare numbers, as an import has, match any names."""
+    ours, theirs = info.class_names, manifest.class_names
+    if ours and len(ours) != len(theirs):
+        raise TcmError(f"{model}: has {len(ours)} classes, but the data has {len(theirs)}")
+    if ours and ours != theirs and sorted(ours) == sorted(theirs):
+        raise TcmError(f"{model}: has the data's classes in another order")

@@ -1,0 +1,81 @@
+"""`tcm evaluate` as a value that any team can run."""
+
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tcm_ray import model_folder, storage
+from tcm_ray.config import FeatureName, SamplingPrecision
+from tcm_ray.data.shards import Shards
+from tcm_ray.evaluation.features import extractor
+from tcm_ray.evaluation.scorer import CHOOSING_SEEDS, Score, Scorer
+from tcm_ray.generator import Generator
+from tcm_ray.team import Team
+
+_LOWEST_MID_TIME, _HIGHEST_MID_TIME, _MID_TIMES = 0.2, 16.0, 8
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    subject: str  # a generator folder, or shards of the images to score
+    is_model: bool
+    real: str  # shards, or a published reference
+    real_is_shards: bool
+    features: tuple[FeatureName, ...]
+    feature_weights: str | None  # of the first
+    samples: int
+    steps: int | None = None
+    first_seed: int = 0
+    repeats: int = 1
+    dfid_times: tuple[float, ...] = ()
+    search_mid_time: bool = False
+    precision: SamplingPrecision = "float32"
+    all_metrics: bool = True
+
+    def run(self, team: Team, on_progress: Callable[[str, int, int], None] = lambda *told: None) -> Score:
+        weights = [self.feature_weights, *[None] * len(self.features)]
+        extractors = [extractor(name, own, team.device) for name, own in zip(self.features, weights, strict=False)]
+        real = Shards(self.real) if self.real_is_shards else self.real
+        scorer = Scorer(real, extractors, team, self.all_metrics, on_progress)
+        if not self.is_model:
+            shards = Shards(self.subject)
+            return scorer.of_images(lambda start, stop: shards.rows(start, stop).images, self.samples)
+        generator = Generator.load(self.subject, team.device, self.precision)
+        extras: Score = {}
+        if self.search_mid_time:
+            extras["mid_time_search"] = self._search(generator, Scorer(real, extractors[:1], team, False, on_progress))
+        firsts = [self.first_seed + repeat * self.samples for repeat in range(self.repeats)]
+        scores = [scorer.of_generator(generator, self.samples, self.steps, first) for first in firsts]
+        if self.dfid_times:
+            extras[f"denoising_{scorer.metric}"] = {
+                f"{t:g}": scorer.of_denoising(generator, t, self.samples, self.first_seed) for t in self.dfid_times
+            }
+        return _combined(scores) | extras
+
+    def _search(self, generator: Generator, scorer: Scorer) -> dict[str, float]:
+        """Tries mid times from t′ up, and stores the best in the generator."""
+        info, lowest = generator.info, generator.info.t_prime or _LOWEST_MID_TIME
+        grid = np.geomspace(lowest, max(lowest, _HIGHEST_MID_TIME), _MID_TIMES)[1:].round(3).clip(lowest)
+        found = {}
+        for mid_time in sorted({info.mid_time, lowest, *grid.tolist()}):
+            generator.info = info.changed(mid_time=mid_time)
+            found[mid_time] = scorer.of_generator(generator, self.samples, 2, CHOOSING_SEEDS)[scorer.metric]
+        generator.info = info.changed(mid_time=min(found, key=found.__getitem__))
+        scorer.team.on_leader(generator.info.write, storage.join(self.subject, model_folder.CONFIG))
+        return {f"{mid_time:g}": value for mid_time, value in found.items()}
+
+
+def _combined(scores: list[Score]) -> Score:
+    """Each figure's mean over repeats, and its deviation under `NAME_std`."""
+    if len(scores) == 1:
+        return scores[0]
+    combined: dict[str, Any] = {}
+    for name, value in scores[0].items():
+        values = [score[name] for score in scores]
+        combined[name] = statistics.fmean(values) if isinstance(value, float) else value
+        if isinstance(value, float) and not name.endswith("_std"):
+            combined[f"{name}_std"] = statistics.stdev(values)
+    return combined | {"seeds": [scores[0]["seeds"][0], scores[-1]["seeds"][1]], "repeats": scores}

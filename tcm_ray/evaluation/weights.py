@@ -1,0 +1,93 @@
+"""Finds a feature network's weights. Light to import, so that their absence is told before anything starts."""
+
+import hashlib
+import importlib.util
+import shutil
+import urllib.request
+from pathlib import Path
+
+from filelock import FileLock
+
+from tcm_ray import storage
+from tcm_ray.config import FeatureName
+from tcm_ray.errors import TcmError
+
+INCEPTION_URL = (
+    "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/weights-inception-2015-12-05-6726825d.pth"
+)
+INCEPTION_SHA256 = "6726825d0af5f729cebd5821db510b11b1cfad8faad88a03f1befd49fb9129b2"
+DINOV2 = "facebook/dinov2-large"
+_DINOV2_FILES = ("config.json", "model.safetensors")
+
+
+def sha256(path: str | Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def is_location(weights: str) -> bool:
+    """As opposed to the name of a model on the Hugging Face hub."""
+    return storage.is_remote(weights) or Path(weights).expanduser().exists()
+
+
+def locate(features: FeatureName, weights: str | None) -> str | None:
+    """A path on this node: Inception's file, or DINOv2's folder. What is remote is fetched once."""
+    if features == "random":
+        return None
+    if features == "inception":
+        return _on_this_node(storage.absolute(weights)) if weights else _download_inception()
+    if importlib.util.find_spec("transformers") is None:
+        raise TcmError("DINOv2 features need the dinov2 extra: pip install transformers")
+    if weights and is_location(weights):
+        folder = storage.absolute(weights)
+        version = storage.revision(storage.join(folder, _DINOV2_FILES[-1]))
+        paths = [_on_this_node(storage.join(folder, name), version) for name in _DINOV2_FILES]
+        return storage.parent(paths[0])
+    return _download_dinov2(weights or DINOV2)
+
+
+def _on_this_node(location: str, version: str | None = None) -> str:
+    version = version or storage.revision(location)
+    if not storage.is_remote(location):
+        return location
+    copy = storage.cache_folder("weights", hashlib.sha256(version.encode()).hexdigest()[:16]) / storage.name(location)
+    with FileLock(f"{copy}.lock"):
+        if not copy.exists():
+            storage.copy(location, str(copy))
+    return str(copy)
+
+
+def inception_cache_path() -> Path:
+    return storage.cache_folder("weights") / storage.name(INCEPTION_URL)
+
+
+def _download_inception() -> str:
+    path = inception_cache_path()
+    with FileLock(f"{path}.lock"):
+        if path.exists() and sha256(path) == INCEPTION_SHA256:
+            return str(path)
+        try:
+            with storage.writing(str(path)) as partial:
+                with urllib.request.urlopen(INCEPTION_URL, timeout=20) as response, open(partial, "wb") as file:
+                    shutil.copyfileobj(response, file)
+                if sha256(partial) != INCEPTION_SHA256:
+                    raise OSError("the download has the wrong checksum")
+        except OSError as error:
+            raise TcmError(
+                f"FID needs the Inception weights, which could not be fetched ({error}); download {INCEPTION_URL} "
+                "elsewhere and pass --feature-weights PATH, or choose another metric with --features random"
+            ) from error
+    return str(path)
+
+
+def _download_dinov2(name: str) -> str:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        paths = [hf_hub_download(name, file) for file in _DINOV2_FILES]
+    except Exception as error:  # the hub's errors share no base class
+        raise TcmError(
+            f"{name} could not be fetched from Hugging Face ({type(error).__name__}); pass --feature-weights with a "
+            f"folder that holds {' and '.join(_DINOV2_FILES)}, or choose another metric with --features random"
+        ) from error
+    return storage.parent(paths[0])

@@ -1,0 +1,183 @@
+"""A trained model, ready to draw."""
+
+import functools
+import math
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tcm_ray import model_folder, storage
+from tcm_ray.config import SamplingPrecision
+from tcm_ray.errors import TcmError
+from tcm_ray.method import preconditioning, samplers
+from tcm_ray.model_folder import ModelInfo
+from tcm_ray.networks.backbone import Backbone
+from tcm_ray.team import best_device, turn_off_tf32
+
+Label = int | str
+MAX_SEED = 2**63 - 1
+MAX_STEPS = 255
+
+
+class Order(NamedTuple):
+    """One image to draw, checked. Without a label, the seed picks one."""
+
+    seed: int
+    steps: int
+    label: int | None
+
+
+class Generator:
+    """A seed fixes the whole image: its noise at each step, and its label if none is given."""
+
+    def __init__(self, info: ModelInfo, network: Backbone, precision: SamplingPrecision = "float32") -> None:
+        self.info, self.network, self.precision = info, network, precision
+        self.device = next(network.parameters()).device
+        counts = np.array(info.class_counts or [1] * info.backbone.classes)
+        self._class_ends = counts.cumsum() / max(counts.sum(), 1)
+        if self.device.type == "cuda":
+            turn_off_tf32()
+
+    @classmethod
+    def load(
+        cls,
+        location: storage.Location,
+        device: str | torch.device | None = None,
+        precision: SamplingPrecision = "float32",
+    ) -> "Generator":
+        """Reads a generator folder from disk or S3, on to a GPU if there is one."""
+        info, network = model_folder.load(storage.absolute(location))
+        return cls(info, network.to(device or best_device()).fold(), precision)
+
+    @property
+    def batch_size(self) -> int:
+        """Rows in one pass. A CPU is fastest while a layer's activations stay in its cache."""
+        spec = self.info.backbone
+        activations = spec.width * (1 if spec.kind == "mlp" else spec.multipliers[0] * spec.size**2)
+        return int(np.clip((2**26 if self.device.type == "cuda" else 2**20) // activations, 1, 2048))
+
+    def denoise(self, x: Tensor, t: Tensor | float, labels: Tensor | Sequence[int] | None = None) -> Tensor:
+        """f(x, t) for images (N, C, H, W) in −1..1 and one time, or one for each. The result is on x's device."""
+        spec = self.info.backbone
+        if x.ndim != 4 or tuple(x.shape[1:]) != spec.image_shape:
+            raise TcmError(f"x: expected shape (N, {', '.join(map(str, spec.image_shape))}), not {tuple(x.shape)}")
+        times = torch.as_tensor(t, dtype=torch.float32).reshape(-1)
+        if len(times) not in (1, len(x)) or not (times > 0).all():
+            raise TcmError("t: expected one positive time, or one for each image")
+        if spec.classes and labels is None:
+            raise TcmError(f"labels: this model needs one of its {spec.classes} classes for each image")
+        rows = None
+        if labels is not None:
+            checked = self._labels(torch.as_tensor(labels).tolist(), len(x))
+            rows = torch.tensor(checked, dtype=torch.int64, device=self.device)
+        return self._denoise(x.to(self.device).float(), times.to(self.device).expand(len(x)), rows).to(x.device)
+
+    def _denoise(self, x: Tensor, t: Tensor, labels: Tensor | None) -> Tensor:
+        own = None if labels is None else labels[: len(x)]
+        return preconditioning.denoise(functools.partial(self.network, labels=own, precision=self.precision), x, t)
+
+    def sample(
+        self, seeds: Iterable[int], steps: int | None = None, labels: Label | Iterable[Label] | None = None
+    ) -> np.ndarray:
+        """uint8 (N, H, W, C). `steps` counts network calls: by default 1, or 35 for a diffusion model.
+
+        `labels` are class numbers or names: one for all seeds, or one for each.
+        """
+        return self.draw(self.orders(seeds, steps, labels))
+
+    def orders(
+        self, seeds: Iterable[int], steps: int | None = None, labels: Label | Iterable[Label] | None = None
+    ) -> list[Order]:
+        if not isinstance(seeds, Iterable):
+            raise TcmError(f"seeds: expected a list of whole numbers, not {seeds!r}")
+        numbers = [_whole(seed, "seeds", 0, MAX_SEED) for seed in seeds]
+        calls = self.info.usual_steps if steps is None else _whole(steps, "steps", 1, MAX_STEPS)
+        if self.info.is_diffusion and calls % 2 == 0:
+            raise TcmError(f"steps: Heun's method makes an odd number of calls, such as 35, not {calls}")
+        classes = [None] * len(numbers) if labels is None else self._labels(labels, len(numbers))
+        return [Order(seed, calls, label) for seed, label in zip(numbers, classes, strict=True)]
+
+    def _labels(self, labels: Label | Iterable[Label], count: int) -> list[int]:
+        if not self.info.class_names:
+            raise TcmError("labels: this model has no classes")
+        if isinstance(labels, Tensor | np.ndarray):
+            labels = labels.tolist()
+        given = [labels] if isinstance(labels, str) or not isinstance(labels, Iterable) else list(labels)
+        if len(given) not in (1, count):
+            raise TcmError(f"labels: {len(given)} given for {count} images; give one, or one for each")
+        return [self._class_number(label) for label in given] * (count if len(given) == 1 else 1)
+
+    def _class_number(self, label: Label) -> int:
+        """Text is a class's name first, and a number only if no class has that name."""
+        names = self.info.class_names
+        if isinstance(label, str):
+            if label in names:
+                return names.index(label)
+            if not (label.isdecimal() and len(label) < 10):
+                known = ", ".join(names[:12]) + (", …" if len(names) > 12 else "")
+                raise TcmError(f"labels: no class is named {label[:80]!r}; there are {known}")
+            label = int(label)
+        return _whole(label, "labels", 0, len(names) - 1)
+
+    def draw(self, orders: Sequence[Order]) -> np.ndarray:
+        """The images of any mix of orders."""
+        spec = self.info.backbone
+        images = np.empty((len(orders), spec.size, spec.size, spec.channels), np.uint8)
+        for rows in self._batches(orders):
+            images[rows] = preconditioning.to_pixels(self.unclipped([orders[row] for row in rows])).cpu().numpy()
+        return images
+
+    def _batches(self, orders: Sequence[Order]) -> Iterator[list[int]]:
+        longest_first = sorted(range(len(orders)), key=lambda row: -orders[row].steps)
+        groups: dict[int, list[int]] = {}
+        for row in longest_first:  # Heun's times depend on the count, so those orders cannot share calls
+            groups.setdefault(orders[row].steps if self.info.is_diffusion else 0, []).append(row)
+        for rows in groups.values():
+            size = math.ceil(len(rows) / math.ceil(len(rows) / self.batch_size))
+            yield from (rows[start : start + size] for start in range(0, len(rows), size))
+
+    @torch.inference_mode()
+    def unclipped(self, orders: Sequence[Order]) -> Tensor:
+        """One batch as floats (N, C, H, W). Orders with more steps come first."""
+        noise, labels = self.randomness(orders)
+        denoise = functools.partial(self._denoise, labels=labels)
+        if self.info.is_diffusion:
+            return samplers.heun_sample(denoise, noise[0], samplers.heun_times(orders[0].steps))
+        counts = [order.steps for order in orders]
+        schedules = {steps: samplers.consistency_times(steps, self.info.mid_time) for steps in set(counts)}
+        times = [
+            torch.tensor([schedules[steps][call] for steps in counts[: len(fresh)]], device=self.device)
+            for call, fresh in enumerate(noise)
+        ]
+        return samplers.consistency_sample(denoise, noise, times)
+
+    def randomness(self, orders: Sequence[Order]) -> tuple[list[Tensor], Tensor | None]:
+        """The noise for each call, and the labels. Drawn on the host, so that every device gets the same."""
+        calls = [1 if self.info.is_diffusion else order.steps for order in orders]
+        noise = np.empty((len(orders), calls[0], *self.info.backbone.image_shape), np.float32)
+        picks = np.empty(len(orders))
+        for row, order in enumerate(orders):
+            random = np.random.Generator(np.random.PCG64(order.seed))
+            picks[row] = random.random()
+            random.standard_normal(dtype=np.float32, out=noise[row, : calls[row]])
+        rows = (np.array(calls)[:, None] > np.arange(calls[0])).sum(0)
+        by_call = [torch.from_numpy(noise[:count, call]).to(self.device) for call, count in enumerate(rows)]
+        if not self.info.class_names:
+            return by_call, None
+        picked = np.searchsorted(self._class_ends, picks, side="right").tolist()
+        labels = [pick if order.label is None else order.label for order, pick in zip(orders, picked, strict=True)]
+        return by_call, torch.tensor(labels, device=self.device)
+
+
+def _whole(value: object, field: str, lowest: int, highest: int) -> int:
+    try:
+        number = operator.index(value)  # type: ignore[arg-type]
+    except TypeError:
+        raise TcmError(f"{field}: {value!r} is not a whole number") from None
+    if not lowest <= number <= highest:
+        raise TcmError(f"{field}: {number} is outside {lowest}..{highest}")
+    return number

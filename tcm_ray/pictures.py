@@ -1,0 +1,30 @@
+"""Images for people to look at."""
+
+import io
+import math
+
+import numpy as np
+from PIL import Image
+
+_LEGIBLE_PIXELS = 64
+_PADDING = 2
+
+
+def png(image: np.ndarray) -> bytes:
+    """uint8 (H, W, C) as a PNG file."""
+    file = io.BytesIO()
+    Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image).save(file, "PNG", compress_level=1)
+    return file.getvalue()
+
+
+def grid(images: np.ndarray, columns: int | None = None) -> np.ndarray:
+    """uint8 (N, H, W, C) side by side, padded, and enlarged by whole pixels."""
+    count, size, _, channels = images.shape
+    columns = columns or math.ceil(math.sqrt(count))
+    zoom = math.ceil(_LEGIBLE_PIXELS / size)
+    cell = size * zoom + _PADDING
+    sheet = np.full((math.ceil(count / columns) * cell + _PADDING, columns * cell + _PADDING, channels), 255, np.uint8)
+    for index, image in enumerate(images):
+        top, left = (place * cell + _PADDING for place in divmod(index, columns))
+        sheet[top : top + size * zoom, left : left + size * zoom] = image.repeat(zoom, 0).repeat(zoom, 1)
+    return sheet

@@ -1,0 +1,201 @@
+"""S3 through boto3, outlasting outages of a server that has answered before."""
+
+import functools
+import io
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, BinaryIO, TypeVar
+
+from tcm_ray.errors import MissingError, TcmError, UnreachableError
+
+SCHEME = "s3://"
+_OUTAGE_SECONDS = 600
+_FIRST_CONTACT_SECONDS = 2  # a wrong endpoint should fail at once
+_TRANSIENT_CODES = {"RequestTimeout", "SlowDown", "Throttling"}
+
+T = TypeVar("T")
+_answered = threading.Event()
+_creating = threading.Lock()
+
+
+def client() -> Any:
+    with _creating:
+        return _client(os.getpid(), os.environ.get("AWS_ENDPOINT_URL"))
+
+
+@functools.cache
+def _client(process: int, endpoint: str | None) -> Any:
+    """The arguments key the cache: connections must not cross a fork."""
+    import boto3
+    from botocore.config import Config
+
+    options = Config(retries={"total_max_attempts": 1}, connect_timeout=10, read_timeout=30, max_pool_connections=32)
+    return boto3.session.Session().client("s3", config=options)
+
+
+def expect_server() -> None:
+    """Treats the server as known to exist, as it is to workers whose driver has reached it."""
+    _answered.set()
+
+
+def _address(location: str) -> dict[str, str]:
+    bucket, _, key = location.removeprefix(SCHEME).partition("/")
+    return {"Bucket": bucket, "Key": key}
+
+
+def _patiently(location: str, action: Callable[[], T]) -> T:
+    import boto3.exceptions
+    import botocore.exceptions as boto
+    import urllib3.exceptions
+
+    broken = (boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError, urllib3.exceptions.HTTPError)
+    deadline = time.monotonic() + (_OUTAGE_SECONDS if _answered.is_set() else _FIRST_CONTACT_SECONDS)
+    pause = 0.2
+    while True:
+        failure: BaseException
+        try:
+            result = action()
+        except boto3.exceptions.S3UploadFailedError as error:
+            failure = error.__context__ or error
+        except (*broken, ConnectionError, boto3.exceptions.RetriesExceededError, boto.ClientError) as error:
+            failure = error
+        except boto.NoCredentialsError as error:
+            raise TcmError(f"{location}: no AWS credentials; set AWS_ACCESS_KEY_ID or AWS_PROFILE") from error
+        except boto.BotoCoreError as error:
+            raise TcmError(f"{location}: {error}") from error
+        else:
+            _answered.set()
+            return result
+        if isinstance(failure, boto.ClientError):
+            _raise_if_final(location, failure.response)
+        if time.monotonic() > deadline:
+            raise UnreachableError(f"{location}: S3 does not answer ({failure})") from failure
+        time.sleep(pause)
+        pause = min(pause * 2, 4)
+
+
+def _raise_if_final(location: str, response: dict[str, Any]) -> None:
+    code, status = response["Error"].get("Code"), response["ResponseMetadata"]["HTTPStatusCode"]
+    if status >= 500 or status == 429 or code in _TRANSIENT_CODES:
+        return
+    _answered.set()
+    if code == "NoSuchBucket":
+        raise TcmError(f"{location}: the bucket {_address(location)['Bucket']} does not exist")
+    if status == 404:
+        raise MissingError(f"{location}: no such file")
+    if status == 412:
+        raise TcmError(f"{location}: changed while it was being read")
+    if status == 416:
+        raise TcmError(f"{location}: is shorter than expected")
+    raise TcmError(f"{location}: S3 refused ({code}); check the credentials and their permissions")
+
+
+def _head(location: str) -> dict[str, Any]:
+    return _patiently(location, lambda: client().head_object(**_address(location)))
+
+
+def size(location: str) -> int | None:
+    try:
+        return _head(location)["ContentLength"] if _address(location)["Key"] else None
+    except MissingError:
+        return None
+
+
+def revision(location: str) -> str:
+    return _head(location)["ETag"]
+
+
+def list_files(folder: str) -> dict[str, int]:
+    bucket, prefix = _address(folder.rstrip("/") + "/").values()
+
+    def listing() -> dict[str, int]:
+        pages = client().get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix)
+        objects = (item for page in pages for item in page.get("Contents", []) if not item["Key"].endswith("/"))
+        return dict(sorted((item["Key"].removeprefix(prefix), item["Size"]) for item in objects))
+
+    return _patiently(folder, listing)
+
+
+class _Stream(io.RawIOBase):
+    """An object's bytes from any offset. After a broken connection it asks for the rest of the same version."""
+
+    def __init__(self, location: str, offset: int = 0, end: int | None = None) -> None:
+        self._location, self._offset, self._end = location, offset, end
+        self._body: Any = None
+        self._version: dict[str, str] = {}
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        target = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._offset, os.SEEK_END: self._end or 0}[whence]
+        if target < 0:
+            raise OSError("seek before the start")
+        if target != self._offset:
+            self._hang_up()
+            self._offset = target
+        return target
+
+    def readinto(self, buffer: Any) -> int:
+        if self._end is not None and self._offset >= self._end:
+            return 0
+        chunk = _patiently(self._location, lambda: self._receive(len(buffer)))
+        buffer[: len(chunk)] = chunk
+        self._offset += len(chunk)
+        return len(chunk)
+
+    def readall(self) -> bytes:
+        return b"".join(iter(lambda: self.read(1 << 20), b""))
+
+    def _receive(self, count: int) -> bytes:
+        if self._body is None:
+            last = "" if self._end is None else self._end - 1
+            wanted = {"Range": f"bytes={self._offset}-{last}"} if self._offset or self._end else {}
+            response = client().get_object(**_address(self._location), **wanted, **self._version)
+            self._body, self._version = response["Body"], {"IfMatch": response["ETag"]}
+            self._end = self._offset + response["ContentLength"]
+        try:
+            return self._body.read(count)
+        except BaseException:
+            self._hang_up()
+            raise
+
+    def _hang_up(self) -> None:
+        if self._body is not None:
+            self._body.close()
+            self._body = None
+
+    def close(self) -> None:
+        self._hang_up()
+        super().close()
+
+
+def open_read(location: str) -> BinaryIO:
+    return io.BufferedReader(_Stream(location, end=_head(location)["ContentLength"]), buffer_size=1 << 18)
+
+
+def read(location: str, start: int, length: int | None) -> bytes:
+    with _Stream(location, start, start + length if length else None) as stream:
+        return stream.readall()
+
+
+def download(location: str, path: str) -> None:
+    _patiently(location, lambda: client().download_file(Filename=path, **_address(location)))
+
+
+def upload(path: str, location: str) -> None:
+    _patiently(location, lambda: client().upload_file(Filename=path, **_address(location)))
+
+
+def write(location: str, content: bytes) -> None:
+    _patiently(location, lambda: client().put_object(Body=content, **_address(location)))
+
+
+def remove(location: str) -> None:
+    for target in [*(f"{location}/{name}" for name in list_files(location)), location]:
+        _patiently(target, functools.partial(client().delete_object, **_address(target)))

@@ -1,0 +1,1 @@
+"""One loop for every stage: the step, averages and checkpoints."""

@@ -1,0 +1,59 @@
+"""Notices a run that has gone wrong, before it is saved over a good checkpoint."""
+
+import math
+from typing import NoReturn
+
+import torch
+
+from tcm_ray.config import Config
+from tcm_ray.data.manifest import Manifest
+from tcm_ray.errors import DivergedError
+from tcm_ray.evaluation.records import Row
+from tcm_ray.generator import Generator, Order
+
+_EXPLODED = 2.5  # times the data's size
+_ALIVE, _COLLAPSED = 0.5, 0.15  # shares of the data's spread
+_SKIPS_ALLOWED = 40  # in a row; a float16 loss scale needs fewer to settle
+
+
+def probe(generator: Generator, count: int) -> tuple[float, float]:
+    """One-call samples' root mean square, and their spread from one to another."""
+    orders = [Order(seed, 1, None) for seed in range(count)]
+    size = generator.batch_size
+    images = torch.cat([generator.unclipped(orders[start : start + size]) for start in range(0, count, size)])
+    return float(images.square().mean().sqrt()), float(images.var(0).mean().sqrt())
+
+
+class Health:
+    def __init__(self, config: Config, manifest: Manifest, first_probe: tuple[float, float]) -> None:
+        self.config, self.data_spread = config, manifest.spread
+        data_size = math.hypot(manifest.deviation, sum(manifest.channel_means) / manifest.channels)
+        self._size_limit = _EXPLODED * max(data_size, first_probe[0], 0.5)
+        self._first_spread = first_probe[1] / max(self.data_spread, 1e-6)
+
+    def check_skips(self, rows: list[Row], final: bool) -> None:
+        """A stretch in which every step was skipped has no loss."""
+        step = rows[-1]["step"]
+        last_applied = next((row["step"] for row in reversed(rows) if row["loss"] is not None), 0)
+        if step - last_applied >= _SKIPS_ALLOWED or (final and not last_applied):
+            advice = "use --precision auto or " if self.config.precision == "float16" else ""
+            self._fail(f"the gradient has not been finite since step {last_applied}", advice)
+
+    def check_samples(self, rows: list[Row], size: float, spread: float) -> Row:
+        """Returns the figures to log. Stage 1 starts from a blur, so only a spread that was once there can collapse."""
+        step, relative = rows[-1]["step"], spread / max(self.data_spread, 1e-6)
+        if not size <= self._size_limit:
+            self._fail(f"samples exploded by step {step}, to {relative:.3g} times the data's spread")
+        highest = max([self._first_spread, *(row.get("sample_spread", 0) for row in rows)])
+        if self.config.stage != "pretrain" and highest > _ALIVE and relative < _COLLAPSED:
+            self._fail(f"samples collapsed by step {step}, to {relative:.0%} of the data's spread")
+        return {"sample_spread": relative}
+
+    def _fail(self, what: str, advice: str = "") -> NoReturn:
+        config = self.config
+        if config.stage == "stage2":
+            advice += f"raise --w-b (now {config.w_b:g}) or "
+        raise DivergedError(
+            f"{config.stage}: {what}; {advice}lower --learning-rate (now {config.learning_rate:g}), "
+            f"with --restart or a new --run. Earlier checkpoints in {config.folder} are kept"
+        )

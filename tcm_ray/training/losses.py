@@ -1,0 +1,83 @@
+"""A stage's loss on one micro-batch."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from tcm_ray.config import Config
+from tcm_ray.method import objectives
+from tcm_ray.method.preconditioning import backbone_inputs, denoise, denoised
+from tcm_ray.networks.backbone import Backbone, Dropout, Pass, advance, walk
+
+
+class Rows(NamedTuple):
+    images: Tensor
+    labels: Tensor
+    noise: Tensor
+    t: Tensor
+    r: Tensor
+    keys: Tensor
+
+    def cut(self, part: slice) -> "Rows":
+        return Rows(*(tensor[part] for tensor in self))
+
+
+class RowLosses(nn.Module):
+    """The module that DDP wraps. `frozen` is stage 2's teacher, or the diffusion model that stage 1 distils."""
+
+    def __init__(
+        self, config: Config, student: Backbone, frozen: Backbone | None, precision: str, compiled: bool = False
+    ) -> None:
+        super().__init__()
+        self.config, self.student, self.precision = config, student, precision
+        self._frozen = [frozen] if frozen else []  # in a list, where DDP does not look
+        self.dropout = Dropout.of(student, config.dropout, config.dropout_up_to, next(student.parameters()).device)
+        self.advance: Callable[..., Any] = _compiled_advance() if compiled else advance
+        if config.recompute:
+            self.advance = functools.partial(checkpoint, self.advance, use_reentrant=False, preserve_rng_state=False)
+
+    def forward(self, rows: Rows, teacher: bool = False) -> Tensor:
+        if self.config.stage == "pretrain":
+            x = objectives.noised(rows.images, rows.noise, rows.t)
+            (prediction,) = self._denoise(rows, [(self.student, x, rows.t)])
+            return objectives.diffusion_loss(prediction, rows.images, rows.t)
+        prediction, target = self.pair(rows, teacher)
+        config = self.config
+        return objectives.consistency_loss(prediction, target, rows.t, rows.r, config.huber_c, config.weighting)
+
+    def pair(self, rows: Rows, teacher: bool) -> list[Tensor]:
+        """The student's prediction at t, and the target at r from the teacher or the student."""
+        x = objectives.noised(rows.images, rows.noise, rows.t)
+        if self.config.distill:
+            with torch.no_grad():
+                guide = functools.partial(self._frozen[0], labels=rows.labels, precision=self.precision)
+                earlier = objectives.euler_step(x, denoise(guide, x, rows.t), rows.t, rows.r)
+        else:
+            earlier = objectives.noised(rows.images, rows.noise, rows.r)
+        target = self._frozen[0] if teacher else self.student
+        return self._denoise(rows, [(self.student, x, rows.t), (target, earlier, rows.r)])
+
+    def _denoise(self, rows: Rows, calls: list[tuple[Backbone, Tensor, Tensor]]) -> list[Tensor]:
+        passes = [Pass(network, *backbone_inputs(x, t)) for network, x, t in calls]
+        outputs = walk(passes, rows.labels, (self.dropout, rows.keys), self.precision, self.advance)
+        return [denoised(x, t, output) for (_, x, t), output in zip(calls, outputs, strict=True)]
+
+
+def _compiled_advance(**options: Any) -> Callable[..., list[Tensor]]:
+    """One graph for each shape of block and kind of target, whatever the number of rows."""
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
+    torch._dynamo.config.optimize_ddp = False  # a graph is one block, so communication overlaps as it is
+    compiled = torch.compile(advance, fullgraph=True, dynamic=False, **options)
+
+    def run(blocks: Any, xs: Any, skips: Any, embeddings: Any, masking: Any, precision: str) -> list[Tensor]:
+        if len(xs[0]) == 1:  # a lone row would be compiled as a case of its own
+            return advance(blocks, xs, skips, embeddings, masking, precision)
+        for tensor in (*xs, *(skips or ()), *embeddings, *(masking[1:2] if masking else ())):
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return compiled(blocks, xs, skips, embeddings, masking, precision)
+
+    return run

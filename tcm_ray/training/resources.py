@@ -1,0 +1,77 @@
+"""The choices that depend on the hardware, and the memory a worker needs."""
+
+import math
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from tcm_ray.config import Config
+from tcm_ray.errors import TcmError
+from tcm_ray.networks.backbone import Backbone
+
+_SHARD_ABOVE_PARAMETERS = 200_000_000
+_CPU_ACTIVATION_BYTES = 1 << 30  # larger passes are no faster on a CPU
+_USABLE_SHARE = 0.85
+# Floats held for the backward pass for each element of a block's output, with the target pass beside it.
+_FLOATS_KEPT = {"ddpmpp": 11, "edm2": 13, "mlp": 10}
+_FLOATS_KEPT_RECOMPUTING = 4
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def choose_precision(config: Config, network: Backbone, device: torch.device) -> str:
+    """Narrow layers on a CPU spend more on converting than bfloat16 saves."""
+    if config.precision != "auto":
+        return config.precision
+    spec = network.spec
+    worthwhile = device.type == "cuda" or (spec.kind != "mlp" and spec.width >= 128)
+    return "paired" if worthwhile and has_fast_bfloat16(device) else "float32"
+
+
+def parameter_count(network: Backbone) -> int:
+    return sum(weight.numel() for weight in network.parameters())
+
+
+def shards_state(config: Config, network: Backbone) -> bool:
+    return parameter_count(network) > _SHARD_ABOVE_PARAMETERS if config.shard_state is None else config.shard_state
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes on one worker."""
+
+    fixed: int
+    per_row: int
+
+    @classmethod
+    def estimate(cls, config: Config, network: Backbone, workers: int) -> "Memory":
+        # Weights, gradients, and the kernels that a pass derives from the weights; then any frozen network.
+        whole = 3 + (config.stage == "stage2" or config.distill)
+        shared = (2 + len(config.average_rates)) / (workers if shards_state(config, network) else 1)
+        outputs = sum(math.prod(block.dropout_shape) for block in network.blocks() if block.dropout_shape)
+        kept = _FLOATS_KEPT_RECOMPUTING if config.recompute else _FLOATS_KEPT[network.spec.kind]
+        pixels = math.prod(network.spec.image_shape)
+        return cls(round(4 * parameter_count(network) * (whole + shared)), 4 * (kept * outputs + 16 * pixels))
+
+    def rows_within(self, capacity: float) -> int:
+        return int((capacity * _USABLE_SHARE - self.fixed) // self.per_row)
+
+
+def choose_micro_batch(config: Config, network: Backbone, device: torch.device, workers: int) -> int:
+    if config.micro_batch:
+        return config.micro_batch
+    memory = Memory.estimate(config, network, workers)
+    on_gpu = device.type == "cuda"
+    capacity = torch.cuda.get_device_properties(device).total_memory if on_gpu else psutil.virtual_memory().total
+    rows = memory.rows_within(capacity)
+    if rows < 1:
+        raise TcmError(
+            f"a worker needs about {(memory.fixed + memory.per_row) / 2**30:.0f} GB and has {capacity / 2**30:.0f}; "
+            "use more workers with --shard-state True, or try anyway with --micro-batch 1 --recompute"
+        )
+    return min(rows, config.batch, rows if on_gpu else max(_CPU_ACTIVATION_BYTES // memory.per_row, 4))

@@ -1,0 +1,103 @@
+"""What an update changes: weights, Adam's moments and the averages. The last two may be sharded over the team."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tcm_ray.config import Config
+from tcm_ray.method import schedules
+from tcm_ray.networks import registry
+from tcm_ray.networks.backbone import Backbone
+from tcm_ray.team import Team
+
+_EPSILON = 1e-8
+_SCALE_GROWTH = 2 ** (1 / 2000)
+
+
+def owners(sizes: Mapping[str, int], workers: int) -> dict[str, int]:
+    """Each tensor, largest first, goes to the worker that has least."""
+    loads, assigned = [0] * workers, {}
+    for name in sorted(sizes, key=lambda name: -sizes[name]):
+        assigned[name] = loads.index(min(loads))
+        loads[assigned[name]] += sizes[name]
+    return assigned
+
+
+class State:
+    def __init__(self, config: Config, network: Backbone, team: Team, sharded: bool, scaled: bool) -> None:
+        self.config, self.network, self.team = config, network, team
+        self.sharded, self.scaled = sharded and team.size > 1, scaled
+        self.weights: dict[str, Tensor] = dict(network.named_parameters())
+        sizes = {name: weight.numel() for name, weight in self.weights.items()}
+        self._owners = owners(sizes, team.size) if self.sharded else dict.fromkeys(sizes, team.rank)
+        self.own = {name: weight for name, weight in self.weights.items() if self._owners[name] == team.rank}
+        self._unit_layers = network.unit_layers()
+        self._renormalise()
+        self.averages = [{name: w.detach().clone() for name, w in self.own.items()} for _ in config.average_rates]
+        self.loss_scale = torch.tensor(2.0**10 if scaled else 1.0, device=team.device)
+        self.optimizer = torch.optim.Adam([{"params": list(self.own.values())}], betas=(0.9, config.beta2), fused=True)
+        for weight in self.own.values():
+            moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+            self.optimizer.state[weight] = {"step": torch.zeros((), device=team.device), **moments}
+
+    def _renormalise(self) -> None:
+        with torch.no_grad():
+            for layer in self._unit_layers:
+                layer.measure(renormalise=True)
+
+    def learning_rate(self, total_step: int) -> float:
+        config = self.config
+        return schedules.learning_rate(total_step, config.learning_rate, config.decay_from, config.warmup)
+
+    @torch.no_grad()
+    def update(self, step: int, total_step: int) -> Tensor:
+        """Applies the gradients, unless they are not finite. Returns their norm; nothing here waits for the device."""
+        config = self.config
+        for layer in self._unit_layers:
+            layer.project_gradient()
+        norm = torch.nn.utils.get_total_norm([w.grad for w in self.weights.values() if w.grad is not None])
+        norm, overflowed = norm / self.loss_scale, ~norm.isfinite()
+        factor, epsilon = (
+            schedules.radam_as_adam(step, config.beta2, _EPSILON) if config.optimizer == "radam" else (1, _EPSILON)
+        )
+        self.optimizer.param_groups[0].update(lr=self.learning_rate(total_step) * factor, eps=epsilon)
+        # The two attributes through which torch's GradScaler drives a fused optimizer.
+        vars(self.optimizer).update(found_inf=overflowed.float(), grad_scale=self.loss_scale if self.scaled else None)
+        self.optimizer.step()
+        if self.scaled:
+            self.loss_scale.mul_(torch.where(overflowed, 0.5, _SCALE_GROWTH))
+        self._share(self.weights)
+        self._renormalise()
+        for average, rate in zip(self.averages, config.average_rates, strict=True):
+            decay = schedules.power_average_decay(total_step, rate) if config.average == "power" else rate
+            if self.own:
+                torch._foreach_lerp_(list(average.values()), list(self.own.values()), 1 - decay)
+        # Under DDP the gradients are views of its buckets, and should stay so.
+        self.network.zero_grad(set_to_none=self.team.size == 1)
+        return norm
+
+    def _share(self, tensors: Mapping[str, Tensor]) -> None:
+        """Each owner's tensors, to everyone."""
+        if self.sharded:
+            flat = {name: tensor.detach().as_strided([tensor.numel()], [1]) for name, tensor in tensors.items()}
+            for work in [dist.broadcast(flat[name], self._owners[name], async_op=True) for name in flat]:
+                work.wait()
+
+    def averaged_network(self, index: int) -> Backbone:
+        """A copy of the network with one of the averages as its weights. Every member calls this."""
+        average = self.averages[index]
+        tensors = {
+            name: average[name].clone() if name in average else torch.empty_like(w) for name, w in self.weights.items()
+        }
+        self._share(tensors)
+        return registry.from_tensors(self.network.spec, self.network.state_dict() | tensors, "the weight average")
+
+    def named(self, weights: Iterable[str]) -> dict[str, dict[str, Tensor]]:
+        """The live tensors under their names in a checkpoint: these weights, and this member's share of the rest."""
+        rest = {}
+        for name, weight in self.own.items():
+            rest.update({f"{moment}/{name}": tensor for moment, tensor in self.optimizer.state[weight].items()})
+            rest.update({f"average{index}/{name}": average[name] for index, average in enumerate(self.averages)})
+        return {"weights": {f"weight/{name}": self.weights[name].detach() for name in weights}, "optimizer": rest}
