@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,8 @@ from tcm_ray.config import SamplingPrecision
 from tcm_ray.errors import TcmError
 from tcm_ray.method import preconditioning, samplers
 from tcm_ray.model_folder import ModelInfo
-from tcm_ray.networks.backbone import Backbone
+from tcm_ray.networks.backbone import Backbone, Pass, advance, walk
+from tcm_ray.networks.compiling import compiled_advance
 from tcm_ray.team import best_device, turn_off_tf32
 
 Label = int | str
@@ -37,6 +38,7 @@ class Generator:
     def __init__(self, info: ModelInfo, network: Backbone, precision: SamplingPrecision = "float32") -> None:
         self.info, self.network, self.precision = info, network, precision
         self.device = next(network.parameters()).device
+        self._advance: Callable[..., list[Tensor]] = advance
         counts = np.array(info.class_counts or [1] * info.backbone.classes)
         self._class_ends = counts.cumsum() / max(counts.sum(), 1)
         if self.device.type == "cuda":
@@ -48,10 +50,18 @@ class Generator:
         location: storage.Location,
         device: str | torch.device | None = None,
         precision: SamplingPrecision = "float32",
+        compile: bool = False,
     ) -> "Generator":
-        """Reads a generator folder from disk or S3, on to a GPU if there is one."""
+        """Reads a generator folder from disk or S3, on to a GPU if there is one. Compiling pays for long jobs only."""
         info, network = model_folder.load(storage.absolute(location))
-        return cls(info, network.to(device or best_device()).fold(), precision)
+        return cls(info, network.to(device or best_device()), precision).frozen(compile)
+
+    def frozen(self, compile: bool | None = False) -> "Generator":
+        """Does once what every pass would repeat; the network can then only be run. None compiles on GPUs."""
+        self.network.fold(None if self.precision == "float32" else getattr(torch, self.precision))
+        if compile or (compile is None and self.device.type == "cuda"):
+            self._advance = compiled_advance()
+        return self
 
     @property
     def batch_size(self) -> int:
@@ -78,7 +88,8 @@ class Generator:
 
     def _denoise(self, x: Tensor, t: Tensor, labels: Tensor | None) -> Tensor:
         own = None if labels is None else labels[: len(x)]
-        return preconditioning.denoise(functools.partial(self.network, labels=own, precision=self.precision), x, t)
+        passes = [Pass(self.network, *preconditioning.backbone_inputs(x, t))]
+        return preconditioning.denoised(x, t, walk(passes, own, None, self.precision, self._advance)[0])
 
     def sample(
         self, seeds: Iterable[int], steps: int | None = None, labels: Label | Iterable[Label] | None = None

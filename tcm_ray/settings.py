@@ -62,7 +62,7 @@ class _TextLoader(yaml.BaseLoader):
         return mapping
 
 
-def _as_typed(name: str, value: Any) -> Any:
+def as_typed(name: str, value: Any) -> Any:
     if name not in SETTING_NAMES:
         raise unknown("setting", name, [*SETTING_NAMES, *STAGES, "preset", "sweep"])
     if not isinstance(value, str):
@@ -107,7 +107,7 @@ def _mapping(content: Any, name: str) -> Settings:
 
 
 def _settings(content: Any, name: str) -> Settings:
-    return {key: _as_typed(key, value) for key, value in _mapping(content, name).items()}
+    return {key: as_typed(key, value) for key, value in _mapping(content, name).items()}
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,8 @@ class Options:
     """A .png grid, an .npz file with arr_0, or a folder for one PNG a seed."""
     precision: SamplingPrecision = "float32"
     """The others are faster on hardware that has them, and may move a pixel by a few grey levels."""
+    compile: bool = False
+    """Compile the network first, which pays for long jobs only."""
 
 
 def parse_seeds(text: str) -> list[range]:
@@ -66,7 +68,7 @@ def main(command: str, arguments: list[str]) -> None:
     from tcm_ray import pictures
     from tcm_ray.generator import Generator
 
-    generator = Generator.load(options.model, precision=options.precision)
+    generator = Generator.load(options.model, precision=options.precision, compile=options.compile)
     generator.orders(
         [seeds[-1] for seeds in ranges], options.steps, options.label
     )  # refuses before anything is written
@@ -82,10 +84,13 @@ def main(command: str, arguments: list[str]) -> None:
         storage.write(out, pictures.png(pictures.grid(np.concatenate([images for _, images in drawn()]))))
     elif suffix == "npz":
         header = {"descr": "|u1", "fortran_order": False, "shape": (count, spec.size, spec.size, spec.channels)}
-        with storage.writing(out) as path, zipfile.ZipFile(path, "w") as archive:
-            with archive.open("arr_0.npy", "w", force_zip64=True) as file:
-                np.lib.format.write_array_header_1_0(file, header)
-                file.writelines(images.tobytes() for _, images in drawn())
+        with (
+            storage.writing(out) as path,
+            zipfile.ZipFile(path, "w") as archive,
+            archive.open("arr_0.npy", "w", force_zip64=True) as file,
+        ):
+            np.lib.format.write_array_header_1_0(file, header)
+            file.writelines(images.tobytes() for _, images in drawn())
     else:
 
         def write(seed: int, image: "np.ndarray") -> None:

@@ -3,9 +3,10 @@
 import argparse
 import functools
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from tcm_ray import model_folder, settings, storage
 from tcm_ray.cli.parsing import parse
@@ -13,6 +14,7 @@ from tcm_ray.config import Config, RunSettings, StageName, StageSettings
 from tcm_ray.console import say
 from tcm_ray.errors import TcmError
 from tcm_ray.settings import SETTING_NAMES, ConfigFile, Layers
+from tcm_ray.training.plan import Plan, finished_steps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +35,11 @@ AnyOptions = TypeVar("AnyOptions", bound=Options)
 
 
 def resolve(
-    kind: type[AnyOptions], command: str, stage: StageName, flags: list[str]
+    kind: type[AnyOptions],
+    command: str,
+    stage: StageName,
+    flags: list[str],
+    own_defaults: Callable[[ConfigFile], dict[str, Any]] = lambda file: {},
 ) -> tuple[AnyOptions, Layers, Config]:
     first = argparse.ArgumentParser(prog=f"tcm {command}", add_help=False, allow_abbrev=False)
     first.add_argument("--preset")
@@ -42,7 +48,7 @@ def resolve(
     file = ConfigFile.read(storage.absolute(chosen.config)) if chosen.config else ConfigFile()
     layers = Layers(chosen.preset or file.preset or "digits", file)
     base = layers.before_flags(stage)
-    defaults = {name: getattr(base, name) for name in SETTING_NAMES}
+    defaults = {name: getattr(base, name) for name in SETTING_NAMES} | own_defaults(file)
     options = parse(kind, command, flags, kind(**defaults, preset=layers.preset_name, config=chosen.config))
     return (
         options,
@@ -77,11 +83,12 @@ def main(command: str, arguments: list[str]) -> None:
     from tcm_ray.cluster import launch
     from tcm_ray.evaluation import records
     from tcm_ray.training import lease, schedule
-    from tcm_ray.training.plan import finished_steps
 
     check_before_writing(layers, config)
     with lease.hold(config.run):
-        configs = get_ready(layers, config, options.restart)
+        configs = [plan.config for plan in get_ready(layers, config, options.restart)]
+        if options.restart:
+            schedule.discard(config)
         if (finished_steps(config.folder) or 0) >= config.max_steps:
             say(f"{config.stage}: finished already; raise --max-steps to go on")
         else:
@@ -103,16 +110,13 @@ def check_before_writing(layers: Layers, config: Config) -> None:
     schedule.check_features(config)
 
 
-def get_ready(layers: Layers, config: Config, restart: bool) -> list[Config]:
-    """The stages to train, checked, with their data prepared."""
+def get_ready(layers: Layers, config: Config, afresh: bool) -> list[Plan]:
+    """The stages to train, checked, with their data prepared. `afresh` ignores what the last one has already."""
     from tcm_ray.cluster.connection import decoding_pool
     from tcm_ray.training import schedule
 
     shards = schedule.ready_data(config, functools.partial(decoding_pool, config.ray))
-    plans = schedule.plan_stages(schedule.stages_to_train(layers, config), shards, restart)
-    if restart:
-        schedule.discard(config)
-    return [plan.config for plan in plans]
+    return schedule.plan_stages(schedule.stages_to_train(layers, config), shards, afresh)
 
 
 def dry_run(layers: Layers, config: Config) -> None:

@@ -89,3 +89,22 @@ def train(configs: Sequence[Config]) -> None:
     with recording(storage.name(last.run)) as hear:
         function = functools.partial(train_function, configs)
         run_on_team(function, last.ray, last.workers, shared_paths(configs), hear, last.min_workers, last.max_failures)
+
+
+def score_models(config: Config, models: list[str], first_seed: int | None = None) -> tuple[str, list[float]]:
+    """The metric's name and each model's score, taken as training takes it, or on other seeds."""
+
+    def score(team: "Team", channel: Channel) -> tuple[str, list[float]]:
+        from tcm_ray.data.shards import Shards
+        from tcm_ray.evaluation.features import extractor
+        from tcm_ray.evaluation.scorer import CHOOSING_SEEDS, Scorer
+        from tcm_ray.generator import Generator
+
+        features = extractor(config.features, config.feature_weights, team.device)
+        scorer = Scorer(Shards(config.data or "", config.cache_gb), [features], team, on_progress=channel.progress)
+        generators = (Generator.load(model, team.device) for model in models)
+        seed = CHOOSING_SEEDS if first_seed is None else first_seed
+        return scorer.metric, [scorer.of_generator(g, config.eval_samples, 1, seed)[scorer.metric] for g in generators]
+
+    paths = [storage.join(model, model_folder.CONFIG) for model in models]
+    return run_on_team(score, config.ray, config.workers, paths, least_workers=config.min_workers)

@@ -1,6 +1,6 @@
 """Decides, once everything has been seen, which images are training data and what their classes are."""
 
-import os
+import itertools
 import re
 import unicodedata
 from collections import defaultdict
@@ -20,7 +20,9 @@ def _wrappers(entries: dict[int, Entry]) -> dict[int, tuple[str, ...]]:
     folders = defaultdict(set)
     for entry in entries.values():
         folders[entry.source].add(entry.folders)
-    return {source: tuple(os.path.commonprefix(list(paths))) for source, paths in folders.items()}
+    levels = {source: zip(*paths, strict=False) for source, paths in folders.items()}
+    shared = {source: itertools.takewhile(lambda names: len(set(names)) == 1, by) for source, by in levels.items()}
+    return {source: tuple(names[0] for names in wrappers) for source, wrappers in shared.items()}
 
 
 def _top_folders(entries: dict[int, Entry]) -> dict[int, str | None]:

@@ -16,14 +16,15 @@ MAX_PIXELS = 200_000_000
 _MAX_ASPECT = 64
 # Not EPS, which is a program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF", "HEIF")
-_TURN = Image.Transpose
-_UPRIGHT = dict(
-    enumerate(
-        [_TURN.FLIP_LEFT_RIGHT, _TURN.ROTATE_180, _TURN.FLIP_TOP_BOTTOM, _TURN.TRANSPOSE]
-        + [_TURN.ROTATE_270, _TURN.TRANSVERSE, _TURN.ROTATE_90],
-        start=2,
-    )
-)
+_UPRIGHT = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 @dataclass(frozen=True)

@@ -90,9 +90,9 @@ class Backbone(nn.Module):
         for layer in self.unit_layers():
             layer.measure(renormalise=False)
 
-    def fold(self) -> Self:
+    def fold(self, dtype: torch.dtype | None = None) -> Self:
         for layer in self._layers():
-            layer.fold()
+            layer.fold(dtype)
         return self.requires_grad_(False)
 
 

@@ -51,9 +51,11 @@ class Layer(nn.Module):
             return self.weight
         return _enlarging_kernel(self.scaled_weight()) if self.enlarge else self.scaled_weight()
 
-    def fold(self) -> None:
+    def fold(self, dtype: torch.dtype | None) -> None:
         """Replaces the weight by the kernel computed from it. The layer can then only be run."""
-        self.weight, self.folded = nn.Parameter(self.kernel().detach(), requires_grad=False), True
+        kernel = self.kernel().detach()
+        kernel = kernel.to(dtype) if dtype and kernel.ndim == 4 else kernel  # embeddings stay float32
+        self.weight, self.folded = nn.Parameter(kernel, requires_grad=False), True
 
     def forward(self, x: Tensor, arithmetic: Exact = EXACT) -> Tensor:
         if self.weight.ndim == 2:

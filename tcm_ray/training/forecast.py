@@ -55,7 +55,7 @@ def describe(config: Config, spec: BackboneSpec, steps_done: int) -> list[str]:
     sharded = " (state sharded)" if workers > 1 and resources.shards_state(config, network) else ""
     return [
         f"parameters: {resources.parameter_count(network):,}; {operations / 1e9:.3g} GFLOP a forward pass",
-        f"memory for each of {workers} workers{sharded}: {memory.fixed / 1e9:.3g} GB, and {memory.per_row / 1e9:.3g} GB "
+        f"memory on each of {workers} workers{sharded}: {memory.fixed / 1e9:.3g} GB, and {memory.per_row / 1e9:.3g} GB "
         f"a row; a 40 GB card takes {max(memory.rows_within(_CARD_BYTES), 0):,} rows in a pass",
         f"estimated time: {duration(steps * step)} for {steps:,} steps on {workers} × this machine's {device.type} "
         f"({precision}), without evaluation",

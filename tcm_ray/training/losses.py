@@ -12,6 +12,7 @@ from tcm_ray.config import Config
 from tcm_ray.method import objectives
 from tcm_ray.method.preconditioning import backbone_inputs, denoise, denoised
 from tcm_ray.networks.backbone import Backbone, Dropout, Pass, advance, walk
+from tcm_ray.networks.compiling import compiled_advance
 
 
 class Rows(NamedTuple):
@@ -36,7 +37,7 @@ class RowLosses(nn.Module):
         self.config, self.student, self.precision = config, student, precision
         self._frozen = [frozen] if frozen else []  # in a list, where DDP does not look
         self.dropout = Dropout.of(student, config.dropout, config.dropout_up_to, next(student.parameters()).device)
-        self.advance: Callable[..., Any] = _compiled_advance() if compiled else advance
+        self.advance: Callable[..., Any] = compiled_advance() if compiled else advance
         if config.recompute:
             self.advance = functools.partial(checkpoint, self.advance, use_reentrant=False, preserve_rng_state=False)
 
@@ -65,19 +66,3 @@ class RowLosses(nn.Module):
         passes = [Pass(network, *backbone_inputs(x, t)) for network, x, t in calls]
         outputs = walk(passes, rows.labels, (self.dropout, rows.keys), self.precision, self.advance)
         return [denoised(x, t, output) for (_, x, t), output in zip(calls, outputs, strict=True)]
-
-
-def _compiled_advance(**options: Any) -> Callable[..., list[Tensor]]:
-    """One graph for each shape of block and kind of target, whatever the number of rows."""
-    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
-    torch._dynamo.config.optimize_ddp = False  # a graph is one block, so communication overlaps as it is
-    compiled = torch.compile(advance, fullgraph=True, dynamic=False, **options)
-
-    def run(blocks: Any, xs: Any, skips: Any, embeddings: Any, masking: Any, precision: str) -> list[Tensor]:
-        if len(xs[0]) == 1:  # a lone row would be compiled as a case of its own
-            return advance(blocks, xs, skips, embeddings, masking, precision)
-        for tensor in (*xs, *(skips or ()), *embeddings, *(masking[1:2] if masking else ())):
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return compiled(blocks, xs, skips, embeddings, masking, precision)
-
-    return run

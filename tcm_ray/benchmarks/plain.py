@@ -1,0 +1,114 @@
+"""The baseline: the paper's step written plainly.
+
+Eager, NCHW, torch's dropout with its random state replayed, convolutions on doubled pixels, EDM2's weights normalised
+in every pass, and in stage 2 both the teacher and the student over the whole batch for the target.
+"""
+
+import copy
+import functools
+import math
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tcm_ray.config import Config
+from tcm_ray.method import objectives
+from tcm_ray.method.preconditioning import denoise, per_row
+from tcm_ray.networks import layers, registry
+from tcm_ray.networks.arithmetic import EXACT, Exact
+from tcm_ray.networks.backbone import Backbone, Context
+from tcm_ray.networks.spec import BackboneSpec
+from tcm_ray.training.draws import draw
+
+
+def lively(spec: BackboneSpec, seed: int = 0) -> Backbone:
+    """Random weights with which every layer matters. Fresh ones start with most of the network switched off."""
+    network, random = registry.fresh(spec, seed), torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for layer in network.modules():
+            if type(layer) is layers.Layer:
+                torch.nn.init.xavier_uniform_(layer.weight, generator=random)
+        for weight in network.parameters():
+            if weight.ndim < 2:
+                weight += 0.1 * torch.randn(weight.shape, generator=random) + (weight.ndim == 0)
+    return network
+
+
+def _plain_layer(layer: layers.Layer, x: Tensor, arithmetic: Exact = EXACT) -> Tensor:
+    weight: Tensor = layer.weight
+    if isinstance(layer, layers.UnitLayer):
+        weight = layers.unit(weight.flatten(1), 1).view_as(weight) / math.sqrt(layer.fan_in)
+    if weight.ndim == 2:
+        return F.linear(x, weight, layer.bias)
+    x = (layers.enlarge(x) if layer.enlarge else x).contiguous()
+    return F.conv2d(x, weight, layer.bias, padding=weight.shape[-1] // 2)
+
+
+class PlainNetwork(torch.nn.Module):
+    def __init__(self, network: Backbone, dropout: float = 0, up_to: int | None = None, half: bool = False) -> None:
+        super().__init__()
+        self.network, self.dropout, self.up_to, self.in_float16 = copy.deepcopy(network), dropout, up_to, half
+        for layer in self.network.modules():
+            if isinstance(layer, layers.Layer):
+                layer.weight.data = layer.weight.data.clone(memory_format=torch.contiguous_format)
+                vars(layer)["forward"] = functools.partial(_plain_layer, layer)
+
+    def forward(self, x: Tensor, noise_label: Tensor, labels: Tensor | None) -> Tensor:
+        rate, up_to = self.dropout, self.up_to or math.inf
+
+        class PlainContext(Context):
+            def drop(self, x: Tensor) -> Tensor:
+                return F.dropout(x, rate if x.shape[-1] <= up_to else 0)
+
+        with torch.autocast(x.device.type, torch.float16, self.in_float16):
+            embedding, kept = self.network.embed(noise_label, labels), list[Tensor]()
+            for block in self.network.blocks():
+                x = block(x, PlainContext(embedding, kept.pop() if block.takes_skip else None, None, EXACT))
+                if block.keeps_skip:
+                    kept.append(x)
+        return x.float()
+
+
+class PlainStepper:
+    def __init__(self, config: Config, network: Backbone, device: torch.device, half: bool = False) -> None:
+        self.config, self.device = config, device
+        plain = functools.partial(PlainNetwork, network, config.dropout, config.dropout_up_to, half)
+        self.student = plain().to(device)
+        self.teacher = plain().to(device) if config.stage == "stage2" else None
+        self.average = [weight.detach().clone() for weight in self.student.parameters()]
+        kind = torch.optim.RAdam if config.optimizer == "radam" else torch.optim.Adam
+        self.optimizer = kind(self.student.parameters(), config.learning_rate, betas=(0.9, config.beta2))
+        self.scaler = torch.amp.GradScaler(device.type, enabled=half)
+
+    def _denoise(self, network: PlainNetwork, x: Tensor, t: Tensor, labels: Tensor, seed: int) -> Tensor:
+        torch.manual_seed(seed)
+        return denoise(functools.partial(network, labels=labels), x, t)
+
+    def __call__(self, step: int, images: Tensor, labels: Tensor, noise: Tensor) -> float:
+        config, total = self.config, 0.0
+        draws = draw(config, step, config.gap_min, np.arange(config.batch))
+        drawn = [torch.from_numpy(a).to(self.device) for a in (draws.t, draws.r, draws.weights, draws.teacher)]
+        pieces = (tensor.split(config.micro_batch or config.batch) for tensor in (images, labels, noise, *drawn))
+        self.optimizer.zero_grad()
+        for clean, classes, epsilon, t, r, weights, from_teacher in zip(*pieces, strict=True):
+            prediction = self._denoise(self.student, objectives.noised(clean, epsilon, t), t, classes, step)
+            with torch.no_grad():
+                earlier = objectives.noised(clean, epsilon, r)
+                target = self._denoise(self.student, earlier, r, classes, step)
+                if self.teacher is not None:
+                    target = torch.where(
+                        per_row(from_teacher), self._denoise(self.teacher, earlier, r, classes, step), target
+                    )
+            loss = weights @ objectives.consistency_loss(prediction, target, t, r, config.huber_c, config.weighting)
+            self.scaler.scale(loss).backward()
+            total += loss.item()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        with torch.no_grad():
+            for layer in self.student.network.unit_layers():
+                layer.measure(renormalise=True)
+            for average, weight in zip(self.average, self.student.parameters(), strict=True):
+                average.lerp_(weight, 1e-4)
+        return total

@@ -1,0 +1,39 @@
+"""One-step sampling beside the plain network's forward pass."""
+
+import copy
+import functools
+from collections.abc import Iterator
+
+import torch
+
+from tcm_ray.benchmarks import Inputs, Result, fixtures, seconds
+from tcm_ray.benchmarks.plain import PlainNetwork, lively
+from tcm_ray.benchmarks.step import share_of_peak
+from tcm_ray.config import T_MAX, SamplingPrecision
+from tcm_ray.generator import Generator
+from tcm_ray.method.preconditioning import denoise, to_pixels
+from tcm_ray.model_folder import ModelInfo
+from tcm_ray.team import best_device, turn_off_tf32
+from tcm_ray.training.plan import new_backbone
+
+_CASES: dict[str, SamplingPrecision] = {"cifar10": "float32", "cifar10-bfloat16": "bfloat16"}
+
+
+def run(inputs: Inputs) -> Iterator[Result]:
+    turn_off_tf32()
+    device, spec = best_device(), new_backbone(fixtures.preset("cifar10", "stage2"), 32, 3, 0)
+    network, info = lively(spec).to(device), ModelInfo(stage="stage1", backbone=spec)
+    count = 256 if device.type == "cuda" else 16
+    plain = functools.partial(PlainNetwork(network), labels=None)
+
+    @torch.no_grad()
+    def draw_plainly() -> None:
+        noise = torch.randn(count, *spec.image_shape, device=device)
+        to_pixels(denoise(plain, T_MAX * noise, noise.new_full([count], T_MAX))).cpu()
+
+    baseline = count / seconds(draw_plainly, 3, 1)
+    for name, precision in _CASES.items():
+        if name in inputs.names:
+            generator = Generator(info, copy.deepcopy(network), precision).frozen(inputs.compile)
+            rate = count / seconds(functools.partial(generator.sample, range(count)), 3, 1)
+            yield Result(name, rate, baseline, "images/s", {"share_of_peak": share_of_peak(spec, rate, precision)})

@@ -1,0 +1,81 @@
+"""Our training step beside the plain one, on the paper's networks."""
+
+import copy
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from tcm_ray import settings
+from tcm_ray.benchmarks import Inputs, Result, fixtures, in_new_process, peak_megabytes, seconds
+from tcm_ray.benchmarks.plain import PlainStepper, lively
+from tcm_ray.config import Config, StageName
+from tcm_ray.data.loader import Batch
+from tcm_ray.method.preconditioning import from_pixels
+from tcm_ray.networks import registry
+from tcm_ray.networks.spec import BackboneSpec
+from tcm_ray.team import Team, best_device, turn_off_tf32
+from tcm_ray.training import forecast
+from tcm_ray.training.plan import new_backbone
+from tcm_ray.training.step import Stepper
+
+# preset, stage, classes; then rows in a step and in a pass, on a CPU and on a GPU
+_CASES: dict[str, tuple[str, StageName, int, tuple[int, int], tuple[int, int]]] = {
+    "cifar10-stage2": ("cifar10", "stage2", 0, (16, 16), (1024, 256)),
+    "cifar10-stage1": ("cifar10", "stage1", 0, (16, 16), (512, 256)),
+    "imagenet64-s-stage2": ("imagenet64-s", "stage2", 1000, (8, 8), (256, 64)),
+}
+
+
+def _time_step(config: Config, spec: BackboneSpec, ours: bool) -> tuple[float, float, str]:
+    """Images a second, peak megabytes, and the precision."""
+    turn_off_tf32()
+    device, network, steps = best_device(), lively(spec), itertools.count()
+    on_gpu = device.type == "cuda"
+    torch.backends.cudnn.benchmark = not ours  # the baseline has one shape to tune for
+    random = np.random.default_rng(0)
+    pixels = random.integers(0, 256, (config.batch, spec.size, spec.size, spec.channels), np.uint8)
+    labels = random.integers(0, max(spec.classes, 1), config.batch)
+    if ours:
+        teacher = copy.deepcopy(network) if config.stage == "stage2" else None
+        stepper = Stepper(config, network, teacher, Team(device), first_gap=config.gap_min)
+        precision = stepper.precision
+
+        def step() -> None:
+            stepper(next(steps), Batch(np.arange(config.batch), pixels, labels)).gradient_norm.item()
+    else:
+        precision = "float16" if on_gpu and spec.kind == "edm2" else "float32"
+        plain = PlainStepper(config, network, device, precision == "float16")
+        del network
+
+        def step() -> None:
+            images = from_pixels(torch.from_numpy(pixels).to(device)).contiguous()
+            plain(next(steps), images, torch.from_numpy(labels).to(device), torch.randn_like(images))
+
+    rate = config.batch / (seconds(step, 3, 2) if on_gpu else seconds(step, 2, 1))
+    return rate, torch.cuda.max_memory_allocated() / 2**20 if on_gpu else peak_megabytes(), precision
+
+
+def share_of_peak(spec: BackboneSpec, passes_a_second: float, precision: str) -> float:
+    """Of what a lone large convolution reaches on this hardware, in the same precision."""
+    peak = forecast.convolution_rate(best_device(), torch.float32 if precision == "float32" else torch.bfloat16)
+    return round(passes_a_second * forecast.forward_operations(registry.outline(spec)) / peak, 2)
+
+
+def run(inputs: Inputs) -> Iterator[Result]:
+    on_gpu = best_device().type == "cuda"
+    for case, (preset, stage, classes, cpu_rows, gpu_rows) in _CASES.items():
+        base, (batch, micro_batch) = fixtures.preset(preset, stage), gpu_rows if on_gpu else cpu_rows
+        base = settings.changed(base, batch=batch, micro_batch=micro_batch, compile=inputs.compile)
+        spec, baseline = new_backbone(base, base.size or 0, 3, classes), None
+        for name, asked in ((case, "auto"), (f"{case}-float32", "float32")):
+            if name in inputs.names:
+                baseline = baseline or in_new_process(_time_step, base, spec, False)
+                rate, memory, precision = in_new_process(
+                    _time_step, settings.changed(base, precision=asked), spec, True
+                )
+                details = {"precision": precision, "baseline_precision": baseline[2], "batch": batch}
+                details |= {"megabytes": round(memory), "baseline_megabytes": round(baseline[1])}
+                details |= {"share_of_peak": share_of_peak(spec, 4 * rate, precision)}
+                yield Result(name, rate, baseline[0], "images/s", details)

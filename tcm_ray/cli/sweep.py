@@ -1,0 +1,119 @@
+"""`tcm sweep`."""
+
+import json
+import math
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from annotated_types import Ge, Gt, Le
+from pydantic import TypeAdapter, ValidationError
+
+from tcm_ray import settings, storage
+from tcm_ray.cli import train
+from tcm_ray.config import Config, field_names
+from tcm_ray.console import say
+from tcm_ray.documents import explain
+from tcm_ray.errors import TcmError
+from tcm_ray.settings import ConfigFile, Layers
+from tcm_ray.sweep import space
+from tcm_ray.sweep.ledger import FOLDER, Ledger
+from tcm_ray.training.plan import Plan, make_plan, starting_model
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepSettings:
+    ranges: tuple[str, ...] = space.USUAL_RANGES
+    """What to sweep: NAME=LOW..HIGH or NAME=A,B,C, for any stage-2 settings."""
+    add_ranges: tuple[str, ...] = ()
+    """Ranges to sweep beside those."""
+    search: space.Method = "optuna"
+    """Model-based (Optuna's TPE), random, or a grid with three points to an interval."""
+    trials: Annotated[int, Ge(1), Le(space.MAX_TRIALS)] = 12
+    """How many, unless a grid decides. The first has the base settings."""
+    early_stopping: bool = True
+    grace: Annotated[float, Gt(0), Le(1)] = 0.25
+    """The share of --max-steps before any trial is stopped, since stage 2 gets worse before it gets better."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(train.Options, SweepSettings):
+    """Sweeps stage 2 with Ray Tune, into RUN/sweep. Run again, it resumes. Other options set the base config."""
+
+
+def _from_file(file: ConfigFile) -> dict[str, Any]:
+    given = dict(file.sweep)
+    for name, value in given.items():
+        if name not in field_names(SweepSettings):
+            raise settings.unknown("sweep setting", name, field_names(SweepSettings))
+        if isinstance(value, dict):
+            given[name] = [f"{key}={','.join(map(str, v)) if isinstance(v, list) else v}" for key, v in value.items()]
+    try:
+        return vars(TypeAdapter(SweepSettings).validate_python(given))
+    except ValidationError as error:
+        raise TcmError(f"sweep: {explain(error)}") from error
+
+
+def main(command: str, arguments: list[str]) -> None:
+    options, layers, base = train.resolve(Options, command, "stage2", arguments, _from_file)
+    if not base.ray:
+        raise TcmError("a sweep runs on Ray Tune, so it cannot take --no-ray")
+    ranges = space.parse_ranges([*options.ranges, *options.add_ranges], base)
+    for point in space.extremes(ranges):
+        space.applied(base, point)
+    searched = space.Space(ranges, options.search, base, options.trials)
+    if options.dry_run:
+        train.dry_run(layers, base)
+        print(f"# sweep: {searched.size} trials of stage 2 over {', '.join(ranges)}")
+        return
+    from tcm_ray.training import lease
+
+    train.check_before_writing(layers, base)
+    with lease.hold(base.run):
+        *earlier, plan = train.get_ready(layers, base, afresh=True)
+        for point in space.extremes(ranges):
+            make_plan(space.applied(plan.config, point), plan.manifest, plan.start)
+        if (starting_model(base) or "").startswith(storage.join(base.run, FOLDER, "")):
+            raise TcmError(f"{base.init}: this sweep would overwrite its own starting model; use a new --run")
+        _sweep(options, layers, [stage.config for stage in earlier], plan, searched)
+
+
+def _sweep(options: Options, layers: Layers, earlier: list[Config], plan: Plan, searched: space.Space) -> None:
+    from tcm_ray.cluster import connection, launch
+    from tcm_ray.sweep import result
+    from tcm_ray.training import schedule
+    from tcm_ray.training.events import stop_on_signals
+
+    base = settings.changed(plan.config, init=starting_model(plan.config))
+    if options.restart:
+        storage.remove(storage.join(base.run, FOLDER))
+    ledger = Ledger(base.run)
+    grace = min(math.ceil(options.grace * base.max_steps / base.eval_every) * base.eval_every, base.max_steps)
+    shape = {"ranges": {name: axis.model_dump() for name, axis in searched.ranges.items()}, "search": options.search}
+    shape |= {"max_steps": base.max_steps, "eval_every": base.eval_every}
+    if not earlier:  # refused before Ray starts
+        ledger.claim(json.loads(json.dumps(plan.identity() | shape)))
+    with connection.connected(base.workers or 1):
+        if earlier:
+            for stage in earlier:
+                schedule.record_settings(stage, layers.preset_name)
+            launch.train(earlier)
+            ledger.claim(json.loads(json.dumps(plan.identity() | shape)))
+        if ledger.history.starting_score is None:  # this also computes the reference that all trials share
+            metric, (score,) = launch.score_models(base, [base.init or ""])
+            ledger.update(metric=metric, starting_score=score)
+        say(f"sweep: every trial starts from {base.init} ({ledger.history.metric} {ledger.history.starting_score:.4g})")
+        from tcm_ray.cluster import tuning
+
+        with stop_on_signals() as asked:
+            patience = grace if options.early_stopping else None
+            tuning.run_trials(ledger, searched, base, patience, layers.preset_name, asked.is_set)
+        if not ledger.history.rescored:
+            numbers = result.finalists(ledger.history)
+            models = [result.trial_generator(ledger, number) for number in numbers]
+            _, scores = launch.score_models(base, models, result.FRESH_SEEDS)
+            ledger.update(rescored=dict(zip(numbers, scores, strict=True)))
+    winner, fresh = result.publish(ledger, base, searched.ranges, layers.preset_name), ledger.history.rescored
+    point = ", ".join(f"{name} {value}" for name, value in winner.point.items())
+    beside = f"{fresh[0]:.4g}" if 0 in fresh else "diverged"
+    say(f"winner: trial {winner.number} ({point}), {ledger.history.metric} {fresh[winner.number]:.4g} on fresh seeds")
+    say(f"base settings: {beside}\n{ledger.folder} has best/generator, best/config.yaml, trials.csv and report.html")

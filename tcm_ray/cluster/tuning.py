@@ -1,0 +1,215 @@
+"""Runs a sweep's trials under Ray Tune, with ASHA stopping the poor ones."""
+
+import functools
+import math
+import os
+import queue
+import tempfile
+import threading
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import ray
+from ray import tune
+from ray.tune.schedulers import ASHAScheduler
+from ray.tune.search import Searcher
+
+from tcm_ray.cluster import capacity, launch
+from tcm_ray.config import Config
+from tcm_ray.console import say
+from tcm_ray.errors import DivergedError, StoppedError, TcmError
+from tcm_ray.evaluation import records
+from tcm_ray.sweep.ledger import Ledger, Trial
+from tcm_ray.sweep.space import Space, applied
+from tcm_ray.training import schedule
+from tcm_ray.training.events import Channel, Event, Logged
+
+_REDUCTION = 3  # a third of the trials pass each rung
+_TUNE_SWITCHES = (
+    "TUNE_DISABLE_SIGINT_HANDLER",
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS",
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING",
+)
+
+
+class _TrainJob(tune.Trainable):
+    """One trial: the Ray Train job of `tcm stage2`. Its workers wait at each score until Tune asks for the next."""
+
+    def setup(self, config: dict[str, Any]) -> None:
+        self._news: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        self._go_on, self._stop = threading.Semaphore(0), threading.Event()
+        self._scored = False
+        self._job = threading.Thread(target=self._train, kwargs=config["job"](), daemon=True)
+
+    def _train(self, config: Config, request: capacity.Request, metric: str, group: str, preset: str) -> None:
+        from tcm_ray.cluster import team_job
+
+        def tell(event: Event) -> None:
+            record(event)
+            if isinstance(event, Logged) and metric in event.row and not self._stop.is_set():
+                self._news.put({"step": event.row["step"], "score": event.row[metric]})
+                self._go_on.acquire()
+
+        try:
+            schedule.record_settings(config, preset)
+            with launch.recording(group) as record:
+                function, paths = functools.partial(launch.train_function, [config]), launch.shared_paths([config])
+                channel = Channel(tell, self._stop.is_set)
+                team_job.run(function, request, channel, paths, config.max_failures, await_verdicts=True)
+            self._news.put({"done": True, "state": "finished"})
+        except DivergedError:
+            self._news.put({"done": True, "state": "diverged"})
+        except Exception as error:  # it would otherwise end this thread and leave Tune waiting
+            self._news.put({"done": True, "error": str(error) or repr(error)})
+
+    def step(self) -> dict[str, Any]:
+        if self._job.ident is None:
+            self._job.start()
+        elif self._scored:
+            self._go_on.release()
+        try:
+            news = self._news.get(timeout=2)
+        except queue.Empty:  # Tune can end a trial only between steps
+            news = {}
+        self._scored = "score" in news
+        return news
+
+    def cleanup(self) -> None:
+        """The job ends by itself, so Ray Train gives back its workers; a killed one would keep them."""
+        self._stop.set()
+        self._go_on.release()
+        if self._job.is_alive():
+            self._job.join()
+
+
+class _Proposer(Searcher):
+    """Offers the trials that were cut off, and then new ones."""
+
+    def __init__(self, ledger: Ledger, space: Space, describe_job: Callable[[Trial], dict[str, Any]]) -> None:
+        super().__init__("score", "min")
+        self._ledger, self._space, self._describe_job = ledger, space, describe_job
+        self._cut_off = [trial for trial in ledger.history.trials if trial.state == "running"]
+        self.remaining = len(self._cut_off) + max(space.size - len(ledger.history.trials), 0)
+
+    def suggest(self, trial_id: str) -> dict[str, Any]:
+        trials = self._ledger.history.trials
+        if self._cut_off:
+            trial = self._cut_off.pop(0)
+        else:
+            results = [(trial.point, trial.best) for trial in trials if trial.state != "running"]
+            trial = Trial(number=len(trials), point=self._space.propose(len(trials), results))
+            self._ledger.record(trial)
+        # In a partial, which Tune does not look into.
+        return {"number": trial.number, "job": functools.partial(dict, self._describe_job(trial))}
+
+    def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
+        pass
+
+    def save(self, checkpoint_path: str) -> None:
+        """The ledger is the record."""
+
+
+class _Referee(ASHAScheduler):
+    """ASHA, keyed by our trial numbers so that the ledger can restore its rungs, and writing to the ledger."""
+
+    def __init__(self, ledger: Ledger, base: Config, grace_steps: int | None) -> None:
+        super().__init__("step", "score", "min", base.max_steps, grace_steps or 1, _REDUCTION, stop_last_trials=False)
+        self._ledger, self._last_step, self._stops_early = ledger, base.max_steps, grace_steps is not None
+        self.error: str | None = None
+        for trial in ledger.history.trials:
+            for step, score in trial.scores.items():
+                self._verdict(trial.number, step, score)
+
+    def _verdict(self, number: int, step: int, score: float) -> str:
+        key: Any = SimpleNamespace(trial_id=number)
+        super().on_trial_add(None, key)  # type: ignore[arg-type]
+        verdict = super().on_trial_result(None, key, {"step": step, "score": score})  # type: ignore[arg-type]
+        # Trial 0 runs to the end, since it is what the winner is compared with.
+        return verdict if self._stops_early and number and step < self._last_step else self.CONTINUE
+
+    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
+        if "score" not in result or result.get("done"):
+            return self.CONTINUE
+        ours, step = self._ledger.history.trials[trial.config["number"]], result["step"]
+        verdict = self._verdict(ours.number, step, result["score"])
+        ours = ours.changed(steps=step, scores=ours.scores | {step: result["score"]})
+        self._settle(ours.changed(state="stopped") if verdict == self.STOP else ours)
+        return verdict
+
+    def on_trial_complete(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> None:
+        ours = self._ledger.history.trials[trial.config["number"]]
+        if "error" in result:
+            self.error = f"trial {ours.number}: {result['error']}"
+        elif "state" in result:
+            rows, metric = (
+                records.read_rows(f"{self._ledger.trial_run(ours.number)}/stage2"),
+                self._ledger.history.metric,
+            )
+            scores = {row["step"]: row[metric] for row in rows if metric and metric in row}
+            self._settle(ours.changed(state=result["state"], steps=rows[-1]["step"] if rows else 0, scores=scores))
+
+    def _settle(self, trial: Trial) -> None:
+        self._ledger.record(trial)
+        if trial.state != "running":
+            point = ", ".join(f"{name} {value}" for name, value in trial.point.items())
+            score = f", {self._ledger.history.metric} {trial.best:.4g}" if trial.best < math.inf else ""
+            say(f"trial {trial.number} ({point}): {trial.state} at step {trial.steps:,}{score}")
+
+
+class _Until(tune.Stopper):
+    def __init__(self, condition: Callable[[], bool]) -> None:
+        self._condition = condition
+
+    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+        return False
+
+    def stop_all(self) -> bool:
+        return self._condition()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Until, (bool,)  # Tune pickles its settings, and a signal's event cannot be
+
+
+def run_trials(
+    ledger: Ledger, space: Space, base: Config, grace_steps: int | None, preset: str, wants_stop: Callable[[], bool]
+) -> None:
+    request = capacity.request(capacity.node_groups(), base.workers, base.min_workers, jobs=max(space.size, 2))
+
+    def describe_job(trial: Trial) -> dict[str, Any]:
+        config = applied(base, trial.point, run=ledger.trial_run(trial.number))
+        group = "/".join(ledger.folder.split("/")[-2:])
+        return {"config": config, "request": request, "metric": ledger.history.metric, "group": group, "preset": preset}
+
+    proposer, referee = _Proposer(ledger, space, describe_job), _Referee(ledger, base, grace_steps)
+    if not proposer.remaining:
+        return
+    say(
+        f"sweep: {proposer.remaining} trials to run, {request.jobs_at_once} at a time on {request.workers} workers each"
+    )
+    os.environ.update(dict.fromkeys(_TUNE_SWITCHES, "1"))
+    # A trial's driver takes no CPU, so workers can always be placed. It stays on this node, which is not scaled away.
+    here = next(node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
+    on_this_node = max(name for name in here["Resources"] if name.startswith("node:"))
+    with tempfile.TemporaryDirectory(prefix="tcm-tune-", ignore_cleanup_errors=True) as bookkeeping:
+        results = tune.Tuner(
+            tune.with_resources(_TrainJob, tune.PlacementGroupFactory([{on_this_node: 0.001}])),
+            tune_config=tune.TuneConfig(
+                search_alg=proposer,
+                scheduler=referee,
+                num_samples=proposer.remaining,
+                max_concurrent_trials=request.jobs_at_once,
+                trial_dirname_creator=lambda trial: trial.trial_id,
+            ),
+            run_config=tune.RunConfig(
+                storage_path=bookkeeping,
+                verbose=0,
+                stop=_Until(lambda: wants_stop() or referee.error is not None),
+                checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+                failure_config=tune.FailureConfig(max_failures=2),
+            ),
+        ).fit()
+    if wants_stop():
+        raise StoppedError("sweep: stopped; the same command resumes")
+    if referee.error or results.errors:
+        raise TcmError(referee.error or f"a trial failed: {str(results.errors[0]).strip().splitlines()[-1]}")

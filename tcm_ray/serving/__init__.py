@@ -1,0 +1,1 @@
+"""The HTTP service, apart from Ray: its routes, its batching and its model."""
