@@ -20,6 +20,8 @@ def _digits() -> Preset:
     shared = {"data": "digits", "backbone": "mlp", "width": 256, "blocks": 4, "multipliers": (1,), "attention": ()}
     shared |= {"batch": 256, "checkpoint_every": 1000, "eval_samples": 5000, "dfid_times": (0.3, 1.0, 3.0)}
     consistency = {"gap_period": 300, "gap_min": 0.001, "huber_c": 1e-8}
+    # At the paper's t′ = 1 the teacher's own error is nearly all of the score, and stage 2 has nothing to gain.
+    truncation = {"t_prime": 0.3, "w_b": 0.3, "time_distribution": "normal", "mid_ratio": 3}
     stages: dict[StageName, Settings] = {
         "pretrain": {
             "max_steps": 4000,
@@ -30,7 +32,7 @@ def _digits() -> Preset:
             "time_deviation": 1.4,
         },
         "stage1": consistency | {"max_steps": 3000, "eval_every": 500, "learning_rate": 5e-4},
-        "stage2": consistency | {"max_steps": 1600, "eval_every": 200, "learning_rate": 1e-4, "w_b": 0.3},
+        "stage2": consistency | truncation | {"max_steps": 2000, "eval_every": 200, "learning_rate": 3e-4},
     }
     return Preset(shared, stages, trains_earlier_stages=True)
 

@@ -4,6 +4,7 @@ Eager, NCHW, torch's dropout with its random state replayed, convolutions on dou
 in every pass, and in stage 2 both the teacher and the student over the whole batch for the target.
 """
 
+import contextlib
 import copy
 import functools
 import math
@@ -62,7 +63,7 @@ class PlainNetwork(torch.nn.Module):
             def drop(self, x: Tensor) -> Tensor:
                 return F.dropout(x, rate if x.shape[-1] <= up_to else 0)
 
-        with torch.autocast(x.device.type, torch.float16, self.in_float16):
+        with torch.autocast(x.device.type, torch.float16) if self.in_float16 else contextlib.nullcontext():
             embedding, kept = self.network.embed(noise_label, labels), list[Tensor]()
             for block in self.network.blocks():
                 x = block(x, PlainContext(embedding, kept.pop() if block.takes_skip else None, None, EXACT))

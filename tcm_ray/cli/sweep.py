@@ -22,8 +22,8 @@ from tcm_ray.training.plan import Plan, make_plan, starting_model
 
 @dataclass(frozen=True, kw_only=True)
 class SweepSettings:
-    ranges: tuple[str, ...] = space.USUAL_RANGES
-    """What to sweep: NAME=LOW..HIGH or NAME=A,B,C, for any stage-2 settings."""
+    ranges: tuple[str, ...] = ()
+    """What to sweep: NAME=LOW..HIGH or NAME=A,B,C, for any stage-2 settings. By default t_prime, rho and w_b."""
     add_ranges: tuple[str, ...] = ()
     """Ranges to sweep beside those."""
     search: space.Method = "optuna"
@@ -57,7 +57,7 @@ def main(command: str, arguments: list[str]) -> None:
     options, layers, base = train.resolve(Options, command, "stage2", arguments, _from_file)
     if not base.ray:
         raise TcmError("a sweep runs on Ray Tune, so it cannot take --no-ray")
-    ranges = space.parse_ranges([*options.ranges, *options.add_ranges], base)
+    ranges = space.parse_ranges([*(options.ranges or space.usual_ranges(base)), *options.add_ranges], base)
     for point in space.extremes(ranges):
         space.applied(base, point)
     searched = space.Space(ranges, options.search, base, options.trials)

@@ -171,7 +171,7 @@ class _Scanner:
             yield entry, arrays.read_limited(file, entry.name)
         elif base.lower().endswith(".tar") and start:  # the oldest tar format has no magic
             yield from self._tar(file, inside, depth)
-        elif re.search(r"\.(tar|tgz|zip|npz|parquet|gz|xz)$", base.lower()):
+        elif re.search(r"\.(tar|tgz|zip|npz|parquet|tar\.gz|tar\.xz)$", base.lower()):
             raise TcmError(f"{entry.name}: damaged or empty; it does not hold what its name says")
         else:
             self.findings.ignored.append(entry.name)

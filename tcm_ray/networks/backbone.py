@@ -145,8 +145,9 @@ def walk(
 ) -> list[Tensor]:
     """F for one pass or two. Only the first carries gradients. `masks` is the dropout and each row's key."""
     embeddings = [passes[0].network.embed(passes[0].noise_label, labels)]
-    with torch.no_grad():
-        embeddings += [network.embed(noise_label, labels) for network, _, noise_label in passes[1:]]
+    for network, _, noise_label in passes[1:]:
+        with torch.no_grad():
+            embeddings.append(network.embed(noise_label, labels))
     xs = [x.contiguous(memory_format=torch.channels_last) for _, x, _ in passes]
     kept: list[list[Tensor]] = []
     for index, blocks in enumerate(zip(*(network.blocks() for network, _, _ in passes), strict=True)):

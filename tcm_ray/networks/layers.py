@@ -91,11 +91,9 @@ class UnitLayer(Layer):
         return torch.linalg.vector_norm(self.weight, dim=axes, keepdim=True) / math.sqrt(self.fan_in)
 
     def measure(self, renormalise: bool) -> None:
-        size = self._root_mean_square()
         if renormalise:
-            self.weight.div_(_UNIT_EPSILON + size)
-            size = size / (_UNIT_EPSILON + size)
-        self.scale = 1 / ((_UNIT_EPSILON + size) * math.sqrt(self.fan_in))
+            self.weight.div_(_UNIT_EPSILON + self._root_mean_square())
+        self.scale = 1 / ((_UNIT_EPSILON + self._root_mean_square()) * math.sqrt(self.fan_in))
 
     def project_gradient(self) -> None:
         gradient, size = self.weight.grad, self._root_mean_square()

@@ -20,6 +20,10 @@ _answered = threading.Event()
 _creating = threading.Lock()
 
 
+class _ForbiddenError(TcmError):
+    pass
+
+
 def client() -> Any:
     with _creating:
         return _client(os.getpid(), os.environ.get("AWS_ENDPOINT_URL"))
@@ -89,7 +93,7 @@ def _raise_if_final(location: str, response: dict[str, Any]) -> None:
         raise TcmError(f"{location}: changed while it was being read")
     if status == 416:
         raise TcmError(f"{location}: is shorter than expected")
-    raise TcmError(f"{location}: S3 refused ({code}); check the credentials and their permissions")
+    raise _ForbiddenError(f"{location}: S3 refused ({code}); check the credentials and their permissions")
 
 
 def _head(location: str) -> dict[str, Any]:
@@ -188,11 +192,24 @@ def download(location: str, path: str) -> None:
     _patiently(location, lambda: client().download_file(Filename=path, **_address(location)))
 
 
+@functools.cache
+def _check_bucket(bucket: str, endpoint: str) -> None:
+    """Some servers create a misspelt bucket on the first write."""
+    try:
+        _patiently(SCHEME + bucket, lambda: client().head_bucket(Bucket=bucket))
+    except MissingError as error:
+        raise TcmError(f"{SCHEME}{bucket}: the bucket {bucket} does not exist") from error
+    except _ForbiddenError:  # a policy may allow writing under a prefix and nothing else
+        return
+
+
 def upload(path: str, location: str) -> None:
+    _check_bucket(_address(location)["Bucket"], client().meta.endpoint_url)
     _patiently(location, lambda: client().upload_file(Filename=path, **_address(location)))
 
 
 def write(location: str, content: bytes) -> None:
+    _check_bucket(_address(location)["Bucket"], client().meta.endpoint_url)
     _patiently(location, lambda: client().put_object(Body=content, **_address(location)))
 
 

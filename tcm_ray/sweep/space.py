@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 from tcm_ray import settings
-from tcm_ray.config import Config, StageSettings, field_names
+from tcm_ray.config import T_MAX, T_MIN, Config, StageSettings, field_names
 from tcm_ray.documents import Record
 from tcm_ray.errors import TcmError
 
@@ -16,7 +16,6 @@ Method = Literal["optuna", "random", "grid"]
 Point = dict[str, Any]
 
 MAX_TRIALS = 1000
-USUAL_RANGES = ("t_prime=0.4..2.5", "rho=0.1..0.5", "w_b=0.05..2")
 SWEEPABLE = field_names(StageSettings) - {"init", "init_step", "max_steps", "eval_every", "distill"}
 _GRID_POINTS = 3
 _RANDOM_TRIALS_FIRST = 5
@@ -43,6 +42,11 @@ class Range(Record):
         shares = [index / (_GRID_POINTS - 1) for index in range(_GRID_POINTS)]
         points = [low * (high / low) ** share if self.logarithmic else low + (high - low) * share for share in shares]
         return list(dict.fromkeys(map(self.rounded, points)))
+
+
+def usual_ranges(base: Config) -> tuple[str, ...]:
+    lowest, highest = max(base.t_prime / 2.5, 2 * T_MIN), min(base.t_prime * 2.5, T_MAX / 2)
+    return f"t_prime={lowest:.3g}..{highest:.3g}", "rho=0.1..0.5", "w_b=0.05..2"
 
 
 def parse_ranges(texts: Iterable[str], base: Config) -> dict[str, Range]:

@@ -14,7 +14,7 @@ _SHARD_ABOVE_PARAMETERS = 200_000_000
 _CPU_ACTIVATION_BYTES = 1 << 30  # larger passes are no faster on a CPU
 _USABLE_SHARE = 0.85
 # Floats held for the backward pass for each element of a block's output, with the target pass beside it.
-_FLOATS_KEPT = {"ddpmpp": 11, "edm2": 13, "mlp": 10}
+_FLOATS_KEPT = {"ddpmpp": 13, "edm2": 14, "mlp": 10}
 _FLOATS_KEPT_RECOMPUTING = 4
 
 

@@ -1,0 +1,260 @@
+"""The fast step makes the plain step's update, for less work."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from support import config_of, noise_images, tiny_spec
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from tcm_ray.benchmarks import faithfulness
+from tcm_ray.benchmarks.fixtures import preset
+from tcm_ray.benchmarks.plain import PlainNetwork, PlainStepper, lively
+from tcm_ray.data.blocks import Samples
+from tcm_ray.data.loader import Batch
+from tcm_ray.method import objectives
+from tcm_ray.method.preconditioning import denoise
+from tcm_ray.networks import backbone, dropout, registry
+from tcm_ray.networks.compiling import compiled_advance
+from tcm_ray.team import Team, best_device
+from tcm_ray.training import resources
+from tcm_ray.training.draws import draw
+from tcm_ray.training.losses import RowLosses, Rows
+from tcm_ray.training.plan import new_backbone
+from tcm_ray.training.step import Stepper, micro_batches
+
+UNETS = ["ddpmpp", "edm2"]
+
+
+def batch_of(count):
+    return Batch(np.arange(count), noise_images(count), np.arange(count) % 3)
+
+
+def stepper_of(kind, stage="stage2", **changes):
+    usual = {"batch": 12, "gap_min": 0.02, "t_prime": 1, "precision": "float32", "compile": False}
+    config, network = config_of(stage, **usual | changes), lively(tiny_spec(kind))
+    frozen = copy.deepcopy(network) if stage == "stage2" or config.distill else None
+    return Stepper(config, network, frozen, Team(best_device()), first_gap=config.gap_min)
+
+
+def rows_of(stepper, step=0):
+    batch = batch_of(stepper.config.batch)
+    return stepper.rows(batch, draw(stepper.config, step, stepper.gap(step), batch.rows), batch.rows)
+
+
+def flat(network):
+    return torch.cat([weight.detach().flatten() for weight in network.parameters()])
+
+
+def update_after(stepper, steps=3):
+    start = flat(stepper.state.network)
+    for step in range(steps):
+        stepper(step, batch_of(stepper.config.batch))
+    return flat(stepper.state.network) - start
+
+
+@pytest.mark.parametrize("kind", UNETS)
+@pytest.mark.parametrize(("stage", "optimizer"), [("stage1", "adam"), ("stage2", "radam")])
+def test_same_updates_as_the_plain_step_with_torchs_optimizers(kind, stage, optimizer):
+    ours = stepper_of(kind, stage, optimizer=optimizer, micro_batch=5, learning_rate=1e-3)
+    start = flat(ours.state.network)
+    plain = PlainStepper(ours.config, ours.state.network, ours.team.device)
+    for step in range(9):  # RAdam changes its rule at the sixth
+        rows = rows_of(ours, step)
+        expected_loss = plain(step, rows.images, rows.labels, rows.noise)
+        outcome = ours(step, batch_of(12))
+        assert outcome.row_losses.cpu().numpy() @ outcome.weights == pytest.approx(expected_loss, rel=2e-3)
+    expected = flat(plain.student) - start
+    assert (flat(ours.state.network) - start - expected).norm() < 0.02 * expected.norm()
+
+
+@pytest.mark.parametrize("kind", UNETS)
+@pytest.mark.parametrize("variant", [{"micro_batch": 1}, {"micro_batch": 5, "recompute": True}])
+def test_accumulation_and_recomputing_change_nothing(kind, variant):
+    usual = {"dropout": 0.3, "optimizer": "radam", "learning_rate": 1e-2}
+    expected = update_after(stepper_of(kind, **usual))
+    assert (update_after(stepper_of(kind, **usual, **variant)) - expected).norm() < 2e-3 * expected.norm()
+    without_dropout = update_after(stepper_of(kind, **usual | {"dropout": 0}))
+    assert (without_dropout - expected).norm() > 0.1 * expected.norm()
+
+
+@pytest.mark.parametrize("kind", UNETS)
+@pytest.mark.parametrize("teacher", [False, True])
+def test_prediction_and_target_share_their_masks(kind, teacher):
+    stepper = stepper_of(kind, dropout=0.3)
+    rows = rows_of(stepper)
+    rows = rows._replace(r=rows.t)
+    prediction, target = stepper.losses.pair(rows, teacher)
+    _, unshared = stepper.losses.pair(rows._replace(keys=rows.keys.roll(1, 0)), teacher)
+    assert (prediction - target).abs().max() < 1e-3 < 0.05 < (prediction - unshared).abs().max()
+
+
+def test_masks_have_the_right_rate_and_are_independent():
+    keys = torch.randint(-(2**31), 2**31, (16, 2), dtype=torch.int32, generator=torch.Generator().manual_seed(0))
+    masks = torch.cat([dropout.mask(dropout.element_codes(block, (64, 32, 32)), keys, 0.2) for block in (0, 1)])
+    assert masks.unique().tolist() == [0, 1.25]
+    assert ((masks == 0).float().mean((1, 2, 3)) - 0.2).abs().max() < 0.01
+    assert (masks.flatten(1).corrcoef() - torch.eye(32)).abs().max() < 0.02
+
+
+def test_dropout_can_stop_above_a_resolution():
+    network = lively(tiny_spec("edm2"))
+    codes = backbone.Dropout.of(network, 0.4, 4, torch.device("cpu")).codes
+    assert {code.shape[-1] for code in codes if code is not None} == {4}
+
+
+@pytest.mark.parametrize("t_prime", [0.7, 1.3])
+def test_boundary_rows_have_a_gradient_when_t_prime_rounds_down(t_prime):
+    norms = [stepper_of("ddpmpp", t_prime=t_prime, w_b=w_b)(0, batch_of(12)).gradient_norm for w_b in (0, 100)]
+    assert norms[1] > 10 * norms[0] > 0
+
+
+def test_a_forward_pass_leaves_the_weights_and_an_update_normalises_them():
+    stepper = stepper_of("edm2", learning_rate=0.1)
+    before = flat(stepper.state.network)
+    stepper.losses(rows_of(stepper))
+    assert torch.equal(flat(stepper.state.network), before)
+    stepper(0, batch_of(12))
+    for layer in stepper.state.network.unit_layers():
+        assert (layer.weight.flatten(1).square().mean(1).sqrt() - 1).abs().max() < 2e-4
+
+
+def test_distillation_steps_along_the_diffusion_model():
+    stepper = stepper_of("ddpmpp", "stage1", distill=True, gap_min=0.1)
+    rows, plain = rows_of(stepper), PlainNetwork(stepper.state.network)
+
+    def f(x, t):
+        return denoise(lambda x, label: plain(x, label, rows.labels), x, t)
+
+    x = objectives.noised(rows.images, rows.noise, rows.t)
+    t, r = rows.t[:, None, None, None], rows.r[:, None, None, None]
+    expected = f(x + (r - t) * (x - f(x, rows.t)) / t, rows.r)
+    torch.testing.assert_close(stepper.losses.pair(rows, False)[1], expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("average", "rate", "decays"), [("exponential", 0.9, [0.9, 0.9]), ("power", 1, [0, 0.25])])
+def test_weight_averages(average, rate, decays):
+    stepper = stepper_of("mlp", average=average, average_rates=(rate, 0), learning_rate=0.01)
+    expected = flat(stepper.state.network)
+    for step, decay in enumerate(decays):
+        stepper(step, batch_of(12))
+        expected = decay * expected + (1 - decay) * flat(stepper.state.network)
+    torch.testing.assert_close(flat(stepper.state.averaged_network(0)), expected)
+
+
+def test_an_overflowing_step_is_skipped_and_halves_the_loss_scale():
+    stepper = stepper_of("mlp", precision="float16")
+    stepper.state.loss_scale.fill_(2.0**40)
+    assert not update_after(stepper, 2).any()
+    assert stepper.state.loss_scale == 2.0**38
+    stepper.state.loss_scale.fill_(4)
+    assert update_after(stepper, 1).any()
+
+
+@pytest.mark.parametrize("kind", UNETS)
+@pytest.mark.parametrize("drift", [None, 0, 1e-4, 1e-2])
+def test_paired_bfloat16_keeps_the_residual_that_plain_bfloat16_drowns(kind, drift):
+    student, teacher = lively(tiny_spec(kind)), None
+    if drift is not None:
+        teacher, random = copy.deepcopy(student), torch.Generator().manual_seed(0)
+        for weight in teacher.parameters():
+            weight.data *= 1 + drift * torch.randn(weight.shape, generator=random)
+        teacher.weights_changed()
+    real = Samples(noise_images(3), np.arange(3))
+    for gap in (0.5, 0.03, 0.001):
+        found = faithfulness.cosines(student, teacher, real, gap, ("paired", "bfloat16"))
+        assert min(found["paired"]) > 0.98
+    assert drift == 1e-2 or min(found["bfloat16"]) < 0.6
+
+
+def passes_a_row(name, stage, precision):
+    """Counted on the paper's own network and batch, in forward passes of the plain network."""
+    config = preset(name, stage)
+    network = registry.outline(new_backbone(config, config.size, 3, 0))
+    network.weights_changed()
+    draws = draw(config, 0, config.gap_min, np.arange(config.batch))
+    with torch.device("meta"):
+        losses, images = (
+            RowLosses(config, network, copy.deepcopy(network), precision),
+            torch.empty(1, *network.spec.image_shape),
+        )
+        rows = Rows(images, None, images, torch.empty(1), torch.empty(1), torch.empty(1, 2, dtype=torch.int32))
+        with FlopCounterMode(display=False) as forward:
+            PlainNetwork(network)(images, rows.t, None)
+        total = 0
+        for teacher in (False, True):
+            with FlopCounterMode(display=False) as counted:
+                losses(rows, teacher).sum().backward()
+            total += counted.get_total_flops() * (draws.teacher == teacher).mean()
+    return total / forward.get_total_flops()
+
+
+@pytest.mark.parametrize(
+    ("name", "stage", "precision", "most"),
+    [
+        ("cifar10", "stage2", "float32", 4),
+        ("cifar10", "stage1", "paired", 4),
+        ("cifar10", "stage2", "paired", 4.2),  # a teacher row takes a fifth pass, for the change in the weights
+        ("imagenet64-s", "stage2", "paired", 4.15),
+    ],
+)
+def test_counted_operations(name, stage, precision, most):
+    assert 3.5 < passes_a_row(name, stage, precision) <= most
+
+
+class NoHostReads(TorchDispatchMode):
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        assert not any(name in str(operation) for name in ("_local_scalar_dense", "nonzero", "is_nonzero")), operation
+        return operation(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("kind", UNETS)
+@pytest.mark.parametrize("precision", ["paired", "float16"])
+def test_a_step_never_waits_for_the_device(kind, precision):
+    stepper = stepper_of(kind, precision=precision, dropout=0.2, optimizer="radam", batch=4)
+    with NoHostReads():
+        outcome = stepper(0, batch_of(4))
+        with pytest.raises(AssertionError):
+            outcome.gradient_norm.item()
+
+
+@pytest.mark.parametrize("kind", UNETS)
+def test_blocks_compile_whole_and_only_once(kind):
+    graphs = []
+    usual = {"precision": "paired", "dropout": 0.2, "optimizer": "radam", "batch": 24, "gap_min": 0.1}
+    compiled, eager = stepper_of(kind, **usual), stepper_of(kind, **usual)
+    torch._dynamo.reset()
+    compiled.losses.advance = compiled_advance(backend=lambda graph, inputs: graphs.append(graph) or graph)
+    counts, teacher_rows = [], set()
+    for step in range(4):
+        teacher_rows.add(draw(eager.config, step, 0.1, np.arange(24)).teacher.sum())
+        torch.testing.assert_close(compiled(step, batch_of(24)).row_losses, eager(step, batch_of(24)).row_losses)
+        counts.append(len(graphs))
+    assert len(teacher_rows) > 1 and len(set(counts)) == 1
+    assert 0 < counts[0] <= 2 * len(eager.state.network.blocks())
+
+
+@pytest.mark.parametrize("kind", [*UNETS, "mlp"])
+def test_the_memory_estimate_covers_what_a_pass_keeps(kind):
+    def kept_bytes(rows):
+        stepper, kept = stepper_of(kind, batch=rows, dropout=0.2), {}
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.setdefault(t.data_ptr(), t), lambda t: t):
+            stepper.losses(rows_of(stepper))
+        return sum(tensor.untyped_storage().nbytes() for tensor in kept.values())
+
+    estimate = resources.Memory.estimate(config_of("stage2"), lively(tiny_spec(kind)), 1).per_row
+    assert 0.2 * estimate < (kept_bytes(8) - kept_bytes(4)) / 4 < 0.9 * estimate
+
+
+def test_the_largest_network_fits_a_40_gb_card_when_sharded():
+    config = preset("imagenet64-xl", "stage2")
+    network = registry.outline(new_backbone(config, 64, 3, 1000))
+    assert resources.Memory.estimate(config, network, 8).rows_within(40e9) >= 8
+    assert resources.Memory.estimate(config, network, 1).rows_within(40e9) < 4
+
+
+def test_micro_batches_are_even_and_of_one_kind():
+    found = [(part.start, part.stop, teacher) for part, teacher in micro_batches(5, 14, 4)]
+    assert found == [(0, 2, True), (2, 5, True), (5, 8, False), (8, 11, False), (11, 14, False)]
