@@ -62,7 +62,7 @@ _PAPER_EVALUATION: Settings = {"features": "inception", "eval_samples": 50_000, 
 def _cifar10() -> Preset:
     shared = _PAPER_EVALUATION | {"data": "cifar10", "size": 32, "conditional": False}
     shared |= {"backbone": "ddpmpp", "width": 128, "multipliers": (2, 2, 2), "blocks": 4, "attention": (16,)}
-    stage1 = {"max_steps": 250_000, "batch": 512, "optimizer": "radam", "learning_rate": 1e-4, "dropout": 0.2}
+    stage1: Settings = {"max_steps": 250_000, "batch": 512, "optimizer": "radam", "learning_rate": 1e-4, "dropout": 0.2}
     stage1 |= {"gap_base": 2, "gap_period": 25_000, "gap_min": 0.001, "huber_c": 1e-8, "weighting": "gap"}
     stage1 |= {"time_mean": -1.1, "time_deviation": 2.0, "average": "exponential", "average_rates": (0.9999,)}
     pretrain = {"max_steps": 400_000, "eval_every": 50_000, "batch": 512, "learning_rate": 1e-3, "warmup": 20_000}
@@ -79,9 +79,14 @@ def _imagenet64(width: int) -> Preset:
     shared |= {"backbone": "edm2", "width": width, "multipliers": (1, 2, 3, 4), "blocks": 3, "attention": (16, 8)}
     shared |= {"batch": 2048, "beta2": 0.99, "time_mean": -0.8, "time_deviation": 1.6}
     shared |= {"average": "power", "average_rates": (16.97,)}
-    stage1 = {"max_steps": 150_000, "learning_rate": 1e-3, "decay_from": 2000, "dropout": 0.4, "dropout_up_to": 16}
-    stage1 |= {"gap_base": 4, "gap_period": 10_000, "gap_min": 0.0039, "huber_c": 0.06}
-    stage1 = dict(stage1, weighting="c_out")
+    stage1: Settings = {
+        "max_steps": 150_000,
+        "learning_rate": 1e-3,
+        "decay_from": 2000,
+        "dropout": 0.4,
+        "dropout_up_to": 16,
+    }
+    stage1 |= {"gap_base": 4, "gap_period": 10_000, "gap_min": 0.0039, "huber_c": 0.06, "weighting": "c_out"}
     pretrain = {"max_steps": 500_000, "eval_every": 50_000, "learning_rate": 1e-2, "decay_from": 35_000, "warmup": 5000}
     stages: dict[StageName, Settings] = {
         "pretrain": pretrain,

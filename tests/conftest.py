@@ -49,7 +49,7 @@ def bucket(s3_server):
 
 @pytest.fixture(scope="session")
 def cluster():
-    with servers.RayHead(cpus=4) as head:
+    with servers.RayHead(cpus=2) as head:
         yield head
 
 

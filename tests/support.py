@@ -16,9 +16,9 @@ import torch
 from PIL import Image
 
 from tcm_ray import model_folder, settings
-from tcm_ray.config import Config
 from tcm_ray.benchmarks.plain import lively
 from tcm_ray.cli import main
+from tcm_ray.config import Config
 from tcm_ray.data.parallel import Pool
 from tcm_ray.data.pixels import Recipe
 from tcm_ray.data.prepare import prepare

@@ -81,7 +81,9 @@ def service(tmp_path_factory):
     folder, port, metrics_port = tmp_path_factory.mktemp("service"), free_port(), free_port()
     flags = ["--port", port, "--min-replicas", 2, "--watch-seconds", 0.3, "--metrics-port", metrics_port]
     model = make_model(folder / "model", "ddpmpp", names=NAMES)
-    with Process(folder / "log", "serve", model, *flags, env=os.environ | {"TCM_TOKEN": TOKEN}) as process:
+    with Process(
+        folder / "log", "serve", model, *flags, env=os.environ | {"TCM_TOKEN": TOKEN, "RAY_AUTH_TOKEN": TOKEN[::-1]}
+    ) as process:
         process.until(lambda: "serving " in process.output)
         yield Service(folder, process, port, metrics_port)
         process.process.send_signal(signal.SIGTERM)
@@ -173,7 +175,8 @@ def test_schemathesis_finds_no_server_error(service, tmp_path):
 
 def test_metrics_reach_prometheus(service):
     service.generate(seeds=[1])
-    wait_for(lambda: "ray_tcm_images_total" in requests.get(f"http://127.0.0.1:{service.metrics_port}").text)
+    url, headers = f"http://127.0.0.1:{service.metrics_port}", {"Authorization": f"Bearer {TOKEN[::-1]}"}
+    wait_for(lambda: "ray_tcm_images_total" in requests.get(url, headers=headers).text)
 
 
 def test_a_killed_replica_gives_no_wrong_image(service):

@@ -75,7 +75,7 @@ def test_asha_remembers_its_rungs_and_its_grace_period(tmp_path):
 def test_a_killed_sweep_resumes_and_stops_trials_in_inception_features(
     tcm, models, inception_weights, on_cluster, browser, tmp_path
 ):
-    """Trials take two of the four CPUs each, so the later ones run only if stopped ones give theirs back."""
+    """The cluster has two CPUs, so the later trials run only if those that ended gave theirs back."""
     data, run = make_shards(tmp_path, 8), tmp_path / "run"
     flags = [*quick(data, run, models["mlp"], steps=24), "--optimizer", "adam", "--eval-every", 8, "--eval-samples", 4]
     flags += ["--features", "inception", "--feature-weights", inception_weights, "--t-prime", 0.7, "--search", "grid"]

@@ -33,7 +33,7 @@ def lively(spec: BackboneSpec, seed: int = 0) -> Backbone:
                 torch.nn.init.xavier_uniform_(layer.weight, generator=random)
         for weight in network.parameters():
             if weight.ndim < 2:
-                weight += 0.1 * torch.randn(weight.shape, generator=random) + (weight.ndim == 0)
+                weight.add_(0.1 * torch.randn(weight.shape, generator=random) + (weight.ndim == 0))
     return network
 
 

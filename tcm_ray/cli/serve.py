@@ -37,7 +37,7 @@ class Options:
     watch_seconds: Annotated[float, Ge(0)] = 5
     """How often to look for a new model; 0 never does."""
     metrics_port: Port | None = None
-    """The port of Prometheus metrics, where this command starts its own cluster."""
+    """The port of Prometheus metrics, where this command starts its own cluster. They need RAY_AUTH_TOKEN."""
 
 
 def _check(options: Options) -> None:
@@ -50,6 +50,8 @@ def _check(options: Options) -> None:
         )
     if (options.max_replicas or options.min_replicas) < options.min_replicas:
         raise TcmError(f"max_replicas {options.max_replicas} is below min_replicas {options.min_replicas}")
+    if options.metrics_port and not os.environ.get("RAY_AUTH_TOKEN"):
+        raise TcmError("Ray guards its metrics with its own token; set RAY_AUTH_TOKEN, and give it to Prometheus too")
     if not existing_address():  # a cluster's proxy may hold the port already
         family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
         try:

@@ -88,7 +88,10 @@ def _sweep(options: Options, layers: Layers, earlier: list[Config], plan: Plan, 
         storage.remove(storage.join(base.run, FOLDER))
     ledger = Ledger(base.run)
     grace = min(math.ceil(options.grace * base.max_steps / base.eval_every) * base.eval_every, base.max_steps)
-    shape = {"ranges": {name: axis.model_dump() for name, axis in searched.ranges.items()}, "search": options.search}
+    shape: dict[str, Any] = {
+        "ranges": {name: axis.model_dump() for name, axis in searched.ranges.items()},
+        "search": options.search,
+    }
     shape |= {"max_steps": base.max_steps, "eval_every": base.eval_every}
     if not earlier:  # refused before Ray starts
         ledger.claim(json.loads(json.dumps(plan.identity() | shape)))

@@ -5,6 +5,7 @@ Ray reads its switches when it is imported, so modules that import it are loaded
 
 import contextlib
 import importlib.util
+import logging
 import os
 import secrets
 import site
@@ -23,6 +24,7 @@ LOCAL_SWITCHES = {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one process fewer to start
 }
 _PREFERENCES = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 
@@ -68,7 +70,7 @@ def _join(address: str) -> None:
     import ray
 
     try:
-        ray.init(address, logging_level="ERROR", log_to_driver=False)
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except ConnectionError as error:
         raise TcmError(f"the Ray cluster at {address} cannot be joined: {' '.join(str(error).split())}") from error
 
@@ -88,9 +90,11 @@ def _embed(home: str, least_cpus: int, options: dict[str, Any]) -> None:
             num_cpus=max(cores(), least_cpus),
             object_store_memory=512 << 20,  # only small messages pass through Ray
             runtime_env={"env_vars": {"HOME": users_home}},  # workers need credentials and caches
-            logging_level="ERROR",
+            logging_level=logging.ERROR,
             log_to_driver=False,
-            **{"include_dashboard": False} | options,
+            _system_config={"worker_maximum_startup_concurrency": 32},  # below it, Ray warns about Train's own actors
+            include_dashboard=False,
+            **options,
         )
     finally:
         os.environ["HOME"] = users_home
@@ -110,4 +114,5 @@ def decoding_pool(use_ray: bool = True) -> Iterator[Pool]:
             return call.remote(function, *arguments).future()
 
         call = ray.remote(lambda function, *arguments: function(*arguments))
-        yield Pool(submit, max(int(ray.cluster_resources().get("CPU", 0)), 2), shares_disk=False)
+        # No more tasks than live cores, or an autoscaler would start GPU nodes to decode images.
+        yield Pool(submit, max(int(ray.cluster_resources().get("CPU", 0)), 1), shares_disk=False)

@@ -1,5 +1,6 @@
 """The generator as a Ray Serve application."""
 
+import logging
 import os
 from typing import Any
 
@@ -98,6 +99,7 @@ def start(arguments: dict[str, Any], host: str, port: int) -> None:
 
 def run(built: serve.Application, host: str, port: int) -> None:
     """Returns when a replica is warm."""
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
     quiet = {"log_level": "WARNING", "enable_access_log": False}
     try:
         serve.start("HeadOnly", {"host": host, "port": port}, logging_config=quiet)

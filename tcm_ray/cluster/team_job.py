@@ -40,11 +40,12 @@ def run(
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     relay = Relay.options(scheduling_strategy=here).remote()  # type: ignore[attr-defined]
     elastic = request.least_workers < request.workers
+    workers: Any = (request.least_workers, request.workers) if elastic else request.workers
     with tempfile.TemporaryDirectory(prefix="tcm-train-", ignore_cleanup_errors=True) as bookkeeping:
         trainer = TorchTrainer(
             lambda: _work(function, relay, request.threads, paths, await_verdicts),
             scaling_config=ray.train.ScalingConfig(
-                num_workers=(request.least_workers, request.workers) if elastic else request.workers,
+                num_workers=workers,
                 use_gpu=request.gpu,
                 resources_per_worker={"CPU": request.threads} | ({"GPU": 1} if request.gpu else {}),
             ),

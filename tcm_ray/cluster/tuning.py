@@ -1,6 +1,7 @@
 """Runs a sweep's trials under Ray Tune, with ASHA stopping the poor ones."""
 
 import functools
+import logging
 import math
 import os
 import queue
@@ -187,7 +188,8 @@ def run_trials(
     say(
         f"sweep: {proposer.remaining} trials to run, {request.jobs_at_once} at a time on {request.workers} workers each"
     )
-    os.environ.update(dict.fromkeys(_TUNE_SWITCHES, "1"))
+    os.environ.update(dict.fromkeys(_TUNE_SWITCHES, "1"), RAY_AIR_NEW_OUTPUT="0")
+    logging.getLogger("ray.tune").setLevel(logging.ERROR)
     # A trial's driver takes no CPU, so workers can always be placed. It stays on this node, which is not scaled away.
     here = next(node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
     on_this_node = max(name for name in here["Resources"] if name.startswith("node:"))

@@ -7,7 +7,7 @@ import re
 import sys
 
 import numpy as np
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import UnbalancedBracesError, braceexpand  # type: ignore[attr-defined]
 
 from tcm_ray import storage
 from tcm_ray.errors import TcmError

@@ -21,7 +21,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Pool:
     submit: Callable[..., Future[Any]]
-    workers: int
+    in_flight: int
     shares_disk: bool = True
 
     def map(self, function: Callable[..., T], tasks: Iterable[tuple[Any, ...]]) -> Iterator[T]:
@@ -33,7 +33,7 @@ class Pool:
         running: deque[Future[T]] = deque()
         for task in itertools.chain(first, tasks):
             running.append(self.submit(function, *task))
-            if len(running) > 2 * self.workers:
+            if len(running) >= self.in_flight:
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
@@ -58,7 +58,7 @@ def _follow_parent() -> None:
 def local_pool() -> Iterator[Pool]:
     executor = ProcessPoolExecutor(cores(), multiprocessing.get_context("spawn"), _follow_parent)
     try:
-        yield Pool(executor.submit, cores())
+        yield Pool(executor.submit, 2 * cores() + 1)
     except BrokenProcessPool as error:
         raise TcmError("a decoding process died; the machine may be out of memory") from error
     finally:

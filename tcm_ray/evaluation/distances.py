@@ -10,6 +10,7 @@ from torch import Tensor
 _KID_SUBSETS, _KID_SUBSET_SIZE = 100, 1000
 _NEIGHBOURS = 3
 _ROWS_AT_ONCE = 1024
+_ROUNDING = 1e-15  # smaller eigenvalues, beside the largest, are noise that a root would magnify
 
 
 @dataclass(frozen=True)
@@ -24,13 +25,14 @@ class Gaussian:
         if not failed:
             return root
         values, vectors = torch.linalg.eigh(self.covariance)
-        return vectors * values.clamp_min(0).sqrt()
+        kept = values >= values[-1] * _ROUNDING
+        return vectors[:, kept] * values[kept].clamp_min(0).sqrt()
 
 
 def frechet(samples: Gaussian, reference: Gaussian) -> float:
     """tr √(Σ₁Σ₂) comes from the eigenvalues of the symmetric RᵀΣ₁R."""
     values = torch.linalg.eigvalsh(reference.root.T @ samples.covariance @ reference.root)
-    shared = values[values > values[-1] * 1e-15].sqrt().sum()  # the rest is rounding, which a root would magnify
+    shared = values[values > values[-1] * _ROUNDING].sqrt().sum()
     traces = samples.covariance.trace() + reference.covariance.trace()
     return max(float((samples.mean - reference.mean).square().sum() + traces - 2 * shared), 0.0)
 

@@ -89,8 +89,8 @@ def _dinov2(path: str, device: torch.device) -> Extractor:
 
     transformers.logging.disable_progress_bar()
     try:
-        network: Any
-        network, found = transformers.Dinov2Model.from_pretrained(path, use_safetensors=True, output_loading_info=True)
+        loaded: Any = transformers.Dinov2Model.from_pretrained(path, use_safetensors=True, output_loading_info=True)
+        network, found = loaded
     except Exception as error:  # as above
         raise TcmError(f"{path}: not a DINOv2 model") from error
     if found["missing_keys"]:
@@ -99,7 +99,7 @@ def _dinov2(path: str, device: torch.device) -> Extractor:
     mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], device=device)
 
     def run(images: np.ndarray) -> Features:
-        large = np.stack([Image.fromarray(image).resize((224, 224), Image.Resampling.BICUBIC) for image in images])
+        large = np.array([Image.fromarray(image).resize((224, 224), Image.Resampling.BICUBIC) for image in images])
         x = (torch.from_numpy(large).to(device) / 255 - mean) / deviation
         return Features(network(pixel_values=x.permute(0, 3, 1, 2)).pooler_output)
 

@@ -81,5 +81,5 @@ def load(file: BinaryIO, name: str) -> Any:
     except TcmError:
         raise
     except Exception as error:  # a damaged pickle can raise nearly anything
-        reason = "it is damaged, or holds more than tensors" if from_torch else str(error).partition(". ")[0] or "damaged"
+        reason = "damaged, or more than tensors" if from_torch else str(error).partition(". ")[0] or "damaged"
         raise TcmError(f"{name}: not a checkpoint that can be read safely: {reason}") from error

@@ -22,7 +22,8 @@ class Judge:
         self._plan, self._stepper, self._shards, self._channel = plan, stepper, shards, channel
         self._config, self._team = plan.config, stepper.team
         features = extractor(self._config.features, self._config.feature_weights, self._team.device)
-        self._scorer = Scorer(shards, [features], self._team, on_progress=channel.progress)
+        uncached = Shards(shards.folder)  # the cache is for this worker's own lanes
+        self._scorer = Scorer(uncached, [features], self._team, on_progress=channel.progress)
         self.metric = features.metric
         if self.metric == "fd_inception":
             channel.tell(Note("these are not the standard Inception weights: the score is fd_inception, not FID"))

@@ -1,6 +1,7 @@
 """What an update changes: weights, Adam's moments and the averages. The last two may be sharded over the team."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -82,7 +83,8 @@ class State:
         """Each owner's tensors, to everyone."""
         if self.sharded:
             flat = {name: tensor.detach().as_strided([tensor.numel()], [1]) for name, tensor in tensors.items()}
-            for work in [dist.broadcast(flat[name], self._owners[name], async_op=True) for name in flat]:
+            sending: list[Any] = [dist.broadcast(flat[name], self._owners[name], async_op=True) for name in flat]
+            for work in sending:
                 work.wait()
 
     def averaged_network(self, index: int) -> Backbone:
