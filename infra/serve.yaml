@@ -11,3 +11,6 @@ applications:
       model: s3://my-bucket/runs/cifar10/stage2/generator
       min_replicas: 1
       max_replicas: 4
+    # To move to a model in another folder without restarting replicas, add this and deploy again:
+    # deployments:
+    #   - {name: generator, user_config: {model: "s3://my-bucket/runs/better/stage2/generator"}}

@@ -67,10 +67,10 @@ def as_typed(name: str, value: Any) -> Any:
         raise unknown("setting", name, [*SETTING_NAMES, *STAGES, "preset", "sweep"])
     if not isinstance(value, str):
         return value
+    if value.lower() in ("", "~", "null", "none"):
+        return [] if name in _LISTS else None
     if name in _LISTS:
         return value.replace(",", " ").split()
-    if value.lower() in ("", "~", "null", "none"):
-        return None
     is_count = re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d\d?", value) and name not in ("run", "data", "init", "wandb")
     return float(value) if is_count else value.strip()
 

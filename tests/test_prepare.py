@@ -154,6 +154,10 @@ def test_idx_is_padded_not_resized(tmp_path):
     files |= {"train-labels.idx1-ubyte": labels, "t10k-images-idx3-ubyte": images}
     _, found = prepared([write_files(tmp_path / "in", files)], tmp_path / "out")
     assert pairs(*found) == pairs(np.pad(digits, [(0, 0), (2, 2), (2, 2), (0, 0)]), LABELS)
+    other = write_files(
+        tmp_path / "other", {"train-images-idx3-ubyte": images, "train-labels-idx1-ubyte": labels[:8] + bytes(6)}
+    )
+    assert prepared([tmp_path / "in", *other.iterdir()], tmp_path / "both")[0].class_counts == (8, 2, 2)
 
 
 def test_several_sources_and_brace_patterns(tmp_path):

@@ -15,11 +15,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import requests
+import yaml
 from PIL import Image
-from servers import free_port, processes_below
-from support import Process, make_model, wait_for
+from servers import RayHead, free_port, processes_below
+from support import ROOT, Process, make_model, wait_for
 
-from tcm_ray import Generator
+from tcm_ray import Generator, model_folder
 from tcm_ray.serving import batcher
 from tcm_ray.serving.gate import Gate
 
@@ -256,3 +257,29 @@ def test_overload_is_a_503_with_retry_after(models, monkeypatch):
     client = TestClient(make_app(ServedModel(models["mlp"]), batcher.Batcher(), None), "http://127.0.0.1")
     response = client.get("/image?seed=1")
     assert (response.status_code, response.headers["Retry-After"]) == (503, "1")
+
+
+@pytest.mark.slow
+def test_a_serve_config_deploys_and_moves_to_another_model(bucket, models, tmp_path):
+    model_folder.copy(models["mlp"], f"{bucket}/model")
+    config, port = yaml.safe_load((ROOT / "infra/serve.yaml").read_text()), free_port()
+    config["http_options"]["port"], config["applications"][0]["args"]["model"] = port, f"{bucket}/model"
+
+    def served():
+        with contextlib.suppress(requests.RequestException, KeyError):
+            return requests.get(f"http://127.0.0.1:{port}/model").json()["backbone"]["kind"]
+
+    with RayHead(2, dashboard=True) as head:
+
+        def deploy():
+            (tmp_path / "serve.yaml").write_text(yaml.safe_dump(config))
+            command = ["serve", "deploy", tmp_path / "serve.yaml", "-a", f"http://127.0.0.1:{head.dashboard_port}"]
+            subprocess.run(command, env=head.environment, check=True)
+
+        deploy()
+        wait_for(lambda: served() == "mlp", 120)
+        replicas = head.processes("ray::ServeReplica")
+        config["applications"][0]["deployments"] = [{"name": "generator", "user_config": {"model": models["edm2"]}}]
+        deploy()
+        wait_for(lambda: served() == "edm2")
+        assert head.processes("ray::ServeReplica") == replicas

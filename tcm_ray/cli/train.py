@@ -101,13 +101,17 @@ def main(command: str, arguments: list[str]) -> None:
 
 
 def check_before_writing(layers: Layers, config: Config) -> None:
+    from tcm_ray.cluster import tracking
+    from tcm_ray.evaluation import weights
     from tcm_ray.training import schedule
 
     schedule.stages_to_train(layers, config)
     schedule.prepared_folder(config)
     if config.init:
         model_folder.read_info(config.init)
-    schedule.check_features(config)
+    weights.locate(config.features, config.feature_weights)
+    if config.wandb:
+        tracking.check_login()
 
 
 def get_ready(layers: Layers, config: Config, afresh: bool) -> list[Plan]:

@@ -26,7 +26,8 @@ LOCAL_SWITCHES = {
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one process fewer to start
 }
-_PREFERENCES = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
+_SHARED_WITH_WORKERS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_DEFAULT_REGION", "WANDB_MODE")  # no secrets
+_PREFERENCES = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "1", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 
 
 def existing_address() -> str | None:
@@ -69,8 +70,16 @@ def connected(least_cpus: int = 1, **embedded_options: Any) -> Iterator[None]:
 def _join(address: str) -> None:
     import ray
 
+    # A submitted job has the cluster's environment. Any other driver's choice of servers has to reach the workers.
+    submitted = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+    shared = {name: os.environ[name] for name in _SHARED_WITH_WORKERS if name in os.environ and not submitted}
     try:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        ray.init(
+            address,
+            runtime_env={"env_vars": shared} if shared else None,
+            logging_level=logging.ERROR,
+            log_to_driver=False,
+        )
     except ConnectionError as error:
         raise TcmError(f"the Ray cluster at {address} cannot be joined: {' '.join(str(error).split())}") from error
 

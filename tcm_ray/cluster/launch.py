@@ -84,8 +84,6 @@ def run_on_team(
 def train(configs: Sequence[Config]) -> None:
     """All the stages share one set of workers."""
     last = configs[-1]
-    if last.wandb:
-        tracking.check_login()
     with recording(storage.name(last.run)) as hear:
         function = functools.partial(train_function, configs)
         run_on_team(function, last.ray, last.workers, shared_paths(configs), hear, last.min_workers, last.max_failures)

@@ -10,9 +10,9 @@ from typing import Any
 import ray
 
 from tcm_ray.errors import TcmError
-from tcm_ray.training.events import Event, Note, Progress
+from tcm_ray.training.events import Event, Logged, Note, Progress
 
-POLL_SECONDS = 0.25
+POLL_SECONDS = 0.5
 _SAME_FAILURES = 3
 
 
@@ -24,6 +24,7 @@ class Relay:
         self.stop = False
         self.ending: list[Any] = []  # the job's result or its error, once there is one
         self.failures: list[str] = []
+        self.reached: set[tuple[str, int]] = set()
 
     def begin(self, leads: bool) -> bool:
         """Whether there is anything left to do."""
@@ -37,6 +38,10 @@ class Relay:
         """Whether to stop, and whether the driver has dealt with every event."""
         self.events += events
         self.posted += len(events)
+        reached = {(event.config.stage, event.row["step"]) for event in events if isinstance(event, Logged)}
+        if reached - self.reached:  # new ground, so earlier failures were passing ones
+            self.failures = []
+        self.reached |= reached
         return self.stop, self.handled == self.posted
 
     def end(self, outcome: Any) -> None:

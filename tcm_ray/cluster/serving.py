@@ -1,5 +1,6 @@
 """The generator as a Ray Serve application."""
 
+import asyncio
 import logging
 import os
 from typing import Any
@@ -57,6 +58,10 @@ class Replica:
         if watch_seconds:
             self._model.watch(watch_seconds)
         self._app = make_app(self._model, Batcher(count), token_digest, refused.inc)
+
+    async def reconfigure(self, config: dict[str, str]) -> None:
+        """Serve calls this with a config's `user_config`, and keeps the replica running."""
+        await asyncio.to_thread(self._model.reload, storage.absolute(config["model"]))
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._app

@@ -83,7 +83,7 @@ def _listen(relay: Any, fitting: Background, listener: Channel, request: capacit
         if waiting and not attempts and time.monotonic() - began > _PATIENT_SECONDS:
             waiting = False
             listener.tell(Note(f"still waiting for {request.least_workers} workers; `ray status` shows why"))
-        if not events:
+        if not any(isinstance(event, Logged) and event.pictures for event in events):  # the team may be waiting
             time.sleep(POLL_SECONDS)
 
 

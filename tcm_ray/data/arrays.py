@@ -81,10 +81,10 @@ def _unpickle(content: bytes) -> dict[str, Any]:
 def cifar(file: IO[bytes], entry: Entry, findings: Findings) -> Iterator[Found]:
     content = read_limited(file, entry.name)
     if entry.name.endswith(".txt"):
-        findings.class_names = tuple(content.decode("utf-8-sig").split())
+        findings.name_classes(content.decode("utf-8-sig").split(), entry.name)
         return
     if entry.name.endswith(".meta"):
-        findings.class_names = tuple(map(_text, _unpickle(content)["label_names"]))
+        findings.name_classes(map(_text, _unpickle(content)["label_names"]), entry.name)
         return
     if entry.name.endswith(".bin"):
         if len(content) % 3073:
@@ -99,12 +99,8 @@ def cifar(file: IO[bytes], entry: Entry, findings: Findings) -> Iterator[Found]:
         yield _row(entry, index, int(label)), image.transpose(1, 2, 0)
 
 
-def idx_pair_name(name: str) -> str:
-    return re.sub(r"(images|labels|idx\d|ubyte|\.gz|[-._])+$", "", name.rpartition("/")[2])
-
-
 def idx(file: IO[bytes], entry: Entry, findings: Findings, size: int) -> Iterator[Found]:
-    pair = idx_pair_name(entry.name)
+    pair = findings.idx_pair(entry.source, entry.name)
     if file.read(4) == IDX_LABELS:
         findings.idx_labels[pair] = np.frombuffer(read_limited(file, entry.name), np.uint8, offset=4)
         return
@@ -151,7 +147,7 @@ def parquet(file: IO[bytes], entry: Entry, findings: Findings) -> Iterator[Found
     named = [name for name, kind in features.items() if isinstance(kind, dict) and kind.get("_type") == "ClassLabel"]
     label = next((name for name in ("label", "labels", *named) if name in schema.names), None)
     if label in named:
-        findings.class_names = tuple(features[label]["names"])
+        findings.name_classes(features[label]["names"], entry.name)
     batches = table.iter_batches(64, columns=[images[0], label] if label else images[:1], use_threads=False)
     for index, row in enumerate(row for batch in batches for row in batch.to_pylist()):
         value, image = row.get(label), row[images[0]] or {}

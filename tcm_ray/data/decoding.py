@@ -3,6 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO
 
 import numpy as np
@@ -17,6 +18,7 @@ from tcm_ray.errors import MissingError, TcmError, UnreachableError
 
 _TASK_BYTES, _TASK_IMAGES = 8 << 20, 512
 _REMOTE_FILE_BYTES = 256 << 10  # a guess that keeps tasks short
+_REMOTE_READERS = 16
 
 
 class Spool:
@@ -90,9 +92,15 @@ def _read(location: str) -> bytes:
 def _decode(contents: list[Content], recipe: pixels.Recipe) -> tuple[bytes, bool, list[str | None]]:
     """The readable images' RGB bytes, whether any has colour, and for each the reason it was skipped."""
     images, coloured, faults = [], False, list[str | None]()
+    with ThreadPoolExecutor(_REMOTE_READERS) as readers:  # a request to S3 takes longer than decoding its image
+        fetched = {
+            item: readers.submit(_read, item) for item in contents if isinstance(item, str) and storage.is_remote(item)
+        }
     for content in contents:
         try:
-            image = pixels.square(_read(content) if isinstance(content, str) else content, recipe)
+            if isinstance(content, str):
+                content = fetched.pop(content).result() if content in fetched else _read(content)
+            image = pixels.square(content, recipe)
         except UnreachableError:
             raise
         except MissingError:

@@ -7,7 +7,6 @@ from collections import defaultdict
 
 import numpy as np
 
-from tcm_ray.data import arrays
 from tcm_ray.data.findings import MAX_CLASSES, Entry, Findings
 from tcm_ray.data.scan import archive_class, split_of
 from tcm_ray.errors import TcmError
@@ -49,7 +48,7 @@ def _stated_label(entry: Entry, findings: Findings) -> int | None:
         if (entry.source, name) in findings.labels:
             return findings.labels[entry.source, name]
     file, _, index = entry.name.rpartition("#")
-    if findings.idx_counts and (pair := arrays.idx_pair_name(file)) in findings.idx_counts:
+    if findings.idx_counts and (pair := findings.idx_pair(entry.source, file)) in findings.idx_counts:
         labels = findings.idx_labels.get(pair)
         if labels is not None and len(labels) != findings.idx_counts[pair]:
             raise TcmError(f"{file}: has {findings.idx_counts[pair]:,} images but {len(labels):,} labels")

@@ -34,7 +34,9 @@ def scan(sources: list[str], findings: Findings, size: int, exclude: str | None 
     scanner = _Scanner(findings, size)
     for number, source in enumerate(sources):
         findings.source_names.append(storage.name(source))
-        if storage.exists(source):
+        is_file = storage.exists(source)
+        findings.source_folders.append(storage.parent(source) if is_file else source)
+        if is_file:
             yield from scanner.file(Entry(number, storage.name(source)), lambda: storage.open_read(source), 0)  # noqa: B023
             continue
         names = list(storage.list_files(source))
@@ -42,7 +44,8 @@ def scan(sources: list[str], findings: Findings, size: int, exclude: str | None 
             raise MissingError(f"{source}: no such file, or an empty folder")
         if manifest.holds_shards(source):
             shards = manifest.read(source)
-            names, findings.class_names = [shard.name for shard in shards.shards], shards.class_names
+            names = [shard.name for shard in shards.shards]
+            findings.name_classes(shards.class_names, source)
         # Shards prepared earlier, and runs, are often kept beside the images.
         ours = tuple(_own_folders(source, names, exclude))
         for name in names:

@@ -6,7 +6,7 @@ import time
 
 from tcm_ray import model_folder, storage
 from tcm_ray.config import SamplingPrecision
-from tcm_ray.errors import TcmError
+from tcm_ray.errors import TcmError, UnreachableError
 from tcm_ray.generator import Generator
 
 _log = logging.getLogger("ray.serve")
@@ -40,6 +40,8 @@ class ServedModel:
                 if revision != self._tried:
                     self._tried = revision
                     self.generator, self.reload_error = self._load(), None
+            except UnreachableError:
+                self._tried = ()  # the model may be fine, so the watcher tries again
             except Exception as error:  # whatever it is, the old model serves on
                 self.reload_error = str(error).replace(self.location, "the new model")
                 _log.warning("The old model is kept: %s", error)

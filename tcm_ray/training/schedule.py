@@ -11,7 +11,7 @@ from tcm_ray.data.parallel import Pool
 from tcm_ray.data.shards import Shards
 from tcm_ray.documents import Document
 from tcm_ray.errors import TcmError
-from tcm_ray.evaluation import records, weights
+from tcm_ray.evaluation import records
 from tcm_ray.settings import ConfigFile, Layers
 from tcm_ray.training import commits
 from tcm_ray.training.plan import FINISHED, SETTINGS, Plan, finished_steps, make_plan, previous_folder
@@ -83,10 +83,6 @@ def ready_data(config: Config, pool: Callable[[], AbstractContextManager[Pool]])
     shards = Shards(folder)
     shards.verify_sizes()
     return shards
-
-
-def check_features(config: Config) -> None:
-    weights.locate(config.features, config.feature_weights)
 
 
 def plan_stages(configs: list[Config], shards: Shards, restart: bool = False) -> list[Plan]:

@@ -1,0 +1,14 @@
+ray: false
+batch: 8
+eval_samples: 4
+eval_every: 100
+dfid_times: []
+dropout: 0.2
+gap_base: 2
+gap_period: 10
+gap_min: 0.05
+huber_c: 1e-8
+learning_rate: 1e-3
+t_prime: 1
+w_b: 0.3
+time_distribution: student
