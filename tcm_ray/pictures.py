@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 _LEGIBLE_PIXELS = 64
-_PADDING = 2
+_PADDING, _PADDING_GREY = 4, 128  # apart from both black and white pictures
 
 
 def png(image: np.ndarray) -> bytes:
@@ -23,7 +23,8 @@ def grid(images: np.ndarray, columns: int | None = None) -> np.ndarray:
     columns = columns or math.ceil(math.sqrt(count))
     zoom = math.ceil(_LEGIBLE_PIXELS / size)
     cell = size * zoom + _PADDING
-    sheet = np.full((math.ceil(count / columns) * cell + _PADDING, columns * cell + _PADDING, channels), 255, np.uint8)
+    height, width = (cells * cell + _PADDING for cells in (math.ceil(count / columns), columns))
+    sheet = np.full((height, width, channels), _PADDING_GREY, np.uint8)
     for index, image in enumerate(images):
         top, left = (place * cell + _PADDING for place in divmod(index, columns))
         sheet[top : top + size * zoom, left : left + size * zoom] = image.repeat(zoom, 0).repeat(zoom, 1)

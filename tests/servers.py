@@ -118,7 +118,14 @@ class RayHead:
     def processes(self, title):
         return processes_below(self.process.pid, title)
 
+    def _dashboard_listens(self):
+        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self.dashboard_port)):
+            return True
+
     def submit(self, *arguments):
+        wait_for(
+            self._dashboard_listens, 90, lambda: next(Path(self.home.name).rglob("dashboard.log")).read_text()[-3000:]
+        )
         address = {"RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{self.dashboard_port}"}
         command = [RAY, "job", "submit", *map(str, arguments)]
         done = subprocess.run(command, env=self.environment | address, cwd=ROOT, capture_output=True, text=True)

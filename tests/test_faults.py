@@ -140,6 +140,7 @@ def test_the_autoscaler_goes_from_zero_to_two_nodes_and_back(shards, models, tmp
     provider |= {"head_node_id": head_id, "gcs_address": head.client_environment["RAY_ADDRESS"]}
     cluster = {"cluster_name": "fake", "max_workers": 2, "idle_timeout_minutes": 0.3, "provider": provider, "auth": {}}
     cluster |= {"available_node_types": types, "head_node_type": "ray.head.default"}
+    cluster |= {"file_mounts": {}, "cluster_synced_files": [], "initialization_commands": []}
     cluster |= {
         f"{name}_commands": [] for name in ("setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray")
     }
@@ -204,7 +205,7 @@ def test_two_nodes_read_their_shares_and_one_carries_on_alone(tcm, tmp_path):
                 [*first, sys.executable, "-c", code], env=head.environment, capture_output=True, text=True
             )
 
-        launch([*first, *server.command("10.77.0.1")], head.environment)
+        launch([*first, "nice", "-n", "19", *server.command("10.77.0.1")], head.environment)
         wait_for(lambda: not python("import boto3; boto3.client('s3').create_bucket(Bucket='tests')").returncode, 90)
         head.command = [*first, *head.command]
         running.enter_context(head)

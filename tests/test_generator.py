@@ -68,7 +68,7 @@ def test_the_command_writes_grids_arrays_and_folders(tcm, models, tmp_path, buck
         tcm("sample", models["edm2"], "--seeds", "0-2, 9", "--steps", 2, "--label", 1, "--out", out)
     assert_same_pictures(np.load(tmp_path / "samples.npz")["arr_0"], expected)
     assert_same_pictures(np.stack([Image.open(file) for file in sorted((tmp_path / "folder").iterdir())]), expected)
-    assert_same_pictures(np.asarray(Image.open(tmp_path / "grid.png"))[68:132:8, 68:132:8], expected[3])
+    assert_same_pictures(np.asarray(Image.open(tmp_path / "grid.png"))[72:136:8, 72:136:8], expected[3])
     assert model_folder.storage.read(f"{bucket}/folder/000009.png") == (tmp_path / "folder/000009.png").read_bytes()
 
 

@@ -79,7 +79,7 @@ def test_a_killed_sweep_resumes_and_stops_trials_in_inception_features(
     data, run = make_shards(tmp_path, 8), tmp_path / "run"
     flags = [*quick(data, run, models["mlp"], steps=24), "--optimizer", "adam", "--eval-every", 8, "--eval-samples", 4]
     flags += ["--features", "inception", "--feature-weights", inception_weights, "--t-prime", 0.7, "--search", "grid"]
-    flags += ["--init-step", 0, "--ranges", "learning_rate=1e-3,1e-9,2e-9,30"]
+    flags += ["--init-step", 0, "--learning-rate", 1e-9, "--ranges", "learning_rate=1e-9,1e-3,2e-3,30"]
     with Process(tmp_path / "first", "sweep", *flags) as first:
         first.until(lambda: "finished at" in first.output, 400)
     wait_for(lambda: not on_cluster.processes("ray::RayTrainWorker"))
@@ -92,7 +92,7 @@ def test_a_killed_sweep_resumes_and_stops_trials_in_inception_features(
     assert all(trial == history.trials[trial.number] for trial in before)
     assert written == [Path(run, f"sweep/trials/{t.number:03d}/stage2/config.yaml").stat().st_mtime for t in before]
     rows = {float(row["learning_rate"]): row for row in csv.DictReader((run / "sweep/trials.csv").open())}
-    assert rows[30]["state"] == "diverged" and rows[1e-3]["state"] == "finished" and rows[1e-3]["fd_inception"]
+    assert rows[30]["state"] == "diverged" and rows[1e-9]["state"] == "finished" and rows[1e-9]["fd_inception"]
     stopped = [trial for trial in history.trials if trial.state == "stopped"]
     assert stopped and all(
         records.read_rows(f"{run}/sweep/trials/{t.number:03d}/stage2")[-1]["step"] <= 10 for t in stopped

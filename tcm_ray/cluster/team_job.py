@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 import ray
 import ray.train
 import torch
-from ray.train.torch import TorchConfig, TorchTrainer, get_device
+from ray.train.torch import TorchTrainer, get_device
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tcm_ray import storage
-from tcm_ray.cluster import capacity
+from tcm_ray.cluster import capacity, rendezvous
 from tcm_ray.cluster.relay import POLL_SECONDS, Relay, Sender
 from tcm_ray.errors import DivergedError, StoppedError, TcmError
 from tcm_ray.team import Team
@@ -21,7 +21,6 @@ from tcm_ray.training.background import Background
 from tcm_ray.training.events import Channel, Event, Logged, Note
 
 T = TypeVar("T")
-_PEER_TIMEOUT_SECONDS = 900  # longer than the S3 outage that a worker sits out
 _PATIENT_SECONDS = 60
 
 
@@ -49,7 +48,7 @@ def run(
                 use_gpu=request.gpu,
                 resources_per_worker={"CPU": request.threads} | ({"GPU": 1} if request.gpu else {}),
             ),
-            torch_config=TorchConfig(timeout_s=_PEER_TIMEOUT_SECONDS),
+            torch_config=rendezvous.torch_config(request.gpu, bookkeeping),
             run_config=ray.train.RunConfig(
                 storage_path=bookkeeping, failure_config=ray.train.FailureConfig(max_failures=max_failures)
             ),
