@@ -60,3 +60,15 @@ def test_versions_agree():
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_command_is_a_job_file(command):
     assert f'main(["{command}", ' in (ROOT / "jobs" / f"{command}.py").read_text()
+
+
+@pytest.mark.parametrize(("name", "key"), [("job", "rayClusterSpec"), ("service", "rayClusterConfig")])
+def test_kubernetes_heads_are_told_their_workers_limits(name, key, monkeypatch):
+    from tcm_ray.cluster import capacity
+
+    cluster = load(f"kubernetes/{name}.yaml")["spec"][key]
+    stated = cluster["headGroupSpec"]["template"]["spec"]["containers"][0]["env"][0]
+    monkeypatch.setenv(stated["name"], stated["value"])
+    (group,) = cluster["workerGroupSpecs"]
+    limits = group["template"]["spec"]["containers"][0]["resources"]["limits"]
+    assert capacity.stated_limits() == [(limits["cpu"], limits["nvidia.com/gpu"], group["maxReplicas"])]

@@ -19,6 +19,8 @@ spec:
           containers:
             - name: head
               image: tcm-ray:0.1.0
+              env:
+                - {name: TCM_NODE_GROUPS, value: "32,4,8"}  # the CPUs, GPUs and maxReplicas of the group below
               resources:
                 limits: {cpu: 4, memory: 16Gi}
     workerGroupSpecs:

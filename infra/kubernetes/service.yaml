@@ -25,7 +25,8 @@ spec:
           containers:
             - name: head
               image: tcm-ray:0.1.0
-              env: &token
+              env: &environment
+                - {name: TCM_NODE_GROUPS, value: "4,1,4"}  # the CPUs, GPUs and maxReplicas of the group below
                 - name: TCM_TOKEN
                   valueFrom: {secretKeyRef: {name: tcm, key: token}}
               resources:
@@ -42,6 +43,6 @@ spec:
             containers:
               - name: worker
                 image: tcm-ray:0.1.0
-                env: *token
+                env: *environment
                 resources:
                   limits: {cpu: 4, memory: 16Gi, nvidia.com/gpu: 1}

@@ -1,10 +1,14 @@
 """What a cluster can give, now or by scaling up, and what a job should ask of it."""
 
 import os
+import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
+import psutil
 import ray
+import yaml
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tcm_ray import storage
@@ -31,14 +35,39 @@ class Request:
 
 def node_groups() -> list[NodeGroup]:
     """The autoscaler's limits where there is one, and the live nodes where not."""
-    scaling = ray._private.state.state.get_cluster_config()
-    limits = [(g.resources, g.max_count) for g in scaling.node_group_configs] if scaling else []
-    live = [(node["Resources"], 1) for node in ray.nodes() if node["Alive"]]
-    configured, present = (
-        [NodeGroup(int(has.get("CPU", 0)), int(has.get("GPU", 0)), _UNBOUNDED if n < 0 else n) for has, n in groups]
-        for groups in (limits, live)
-    )
-    return max(configured, present, key=lambda groups: (_slots(groups, True, 1), _slots(groups, False, 1)))
+    live = [_group(node["Resources"], 1) for node in ray.nodes() if node["Alive"]]
+    return max(stated_limits() or _autoscaler_limits(), live, key=lambda g: (_slots(g, True, 1), _slots(g, False, 1)))
+
+
+def _group(resources: dict[str, float], nodes: int) -> NodeGroup:
+    return NodeGroup(int(resources.get("CPU", 0)), int(resources.get("GPU", 0)), nodes)
+
+
+def stated_limits() -> list[NodeGroup]:
+    """For autoscalers that run elsewhere, as KubeRay's does."""
+    groups = os.environ.get("TCM_NODE_GROUPS", "").split()
+    if not all(re.fullmatch(r"\d+,\d+,\d+", group) for group in groups):
+        raise TcmError("TCM_NODE_GROUPS: expected CPUS,GPUS,NODES for each kind of node, with spaces between kinds")
+    return [NodeGroup(*map(int, group.split(","))) for group in groups]
+
+
+def _autoscaler_limits() -> list[NodeGroup]:
+    """Ray has no call that gives them, so they are read from the file that the head's autoscaler was started with."""
+    ours = f"--gcs-address={ray.get_runtime_context().gcs_address}"
+    for process in psutil.process_iter(["cmdline", "cwd"]):
+        arguments = process.info["cmdline"] or []
+        files = [argument.partition("=")[2] for argument in arguments if argument.startswith("--autoscaling-config=")]
+        if files and ours in arguments:
+            config = yaml.safe_load(Path(process.info["cwd"] or "", os.path.expanduser(files[0])).read_bytes())
+            most = config.get("max_workers", _UNBOUNDED)
+            return [
+                _group(
+                    kind.get("resources", {}),
+                    min(kind.get("max_workers", most), most) + (name == config["head_node_type"]),
+                )
+                for name, kind in config["available_node_types"].items()
+            ]
+    return []
 
 
 def _slots(groups: list[NodeGroup], gpu: bool, threads: int) -> int:
