@@ -110,6 +110,11 @@ FORMS = {
     "cifar binary": (cifar_binary() | {"batches.meta.txt": "a\r\nb\r\nc\r\n".encode("utf-8-sig")}, ("a", "b", "c")),
     "edm zip": ({"a.zip": zip_bytes(edm(LABELS))}, NUMBERS),
     "edm, saved on Windows": (edm(LABELS, lambda text: text.replace("\n", "\r\n").encode("utf-8-sig")), NUMBERS),
+    "edm, accents typed another way": (
+        {f"e\u0301{i}.png": FILES[i] for i in range(6)}
+        | {"dataset.json": json.dumps({"labels": [[f"\u00e9{i}.png", LABELS[i]] for i in range(6)]}).encode()},
+        NUMBERS,
+    ),
     "edm, null labels": ({"a.zip": zip_bytes(edm(None))}, ()),
     "edm, no json": ({"a.zip": zip_bytes(edm(None, None))}, ()),
     "imagenet": ({"a.tar": tar_bytes({f"{WNIDS[i]}.tar": tar_bytes(by_class(i)) for i in (2, 0, 1)})}, WNIDS),
@@ -271,6 +276,7 @@ def nested(depth):
         ({"a.npz": saved(lambda file: np.savez(file, IMAGES / 255))}, "uint8"),
         ({"a.npz": saved(lambda file: np.savez(file, IMAGES, np.array([print] * 6)))}, "allow_pickle"),
         (edm(LABELS) | {"dataset.json": b'{"labels": [[1'}, "not valid JSON"),
+        (edm(None) | {"dataset.json": b'{"labels": [["other.png", 1]]}'}, "match no image"),
         (edm([[0.5, 0.5]] * 6), "class number"),
         ({"a.png": FILES[0], "a.cls": b"99999999999"}, "past the"),
     ],

@@ -1,6 +1,7 @@
 """What a scan of the sources finds, beside the images' content."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -12,6 +13,11 @@ from tcm_ray.errors import TcmError
 Split = Literal["train", "held-out"] | None
 Content = bytes | np.ndarray | str  # a file, pixels, or a location that whoever decodes it reads
 MAX_CLASSES = 100_000
+
+
+def composed(name: str) -> str:
+    """One spelling of a name: macOS stores accents apart from their letters."""
+    return name if name.isascii() else unicodedata.normalize("NFC", name.encode(errors="replace").decode())
 
 
 class Entry(NamedTuple):

@@ -2,12 +2,11 @@
 
 import itertools
 import re
-import unicodedata
 from collections import defaultdict
 
 import numpy as np
 
-from tcm_ray.data.findings import MAX_CLASSES, Entry, Findings
+from tcm_ray.data.findings import MAX_CLASSES, Entry, Findings, composed
 from tcm_ray.data.scan import archive_class, split_of
 from tcm_ray.errors import TcmError
 
@@ -44,7 +43,7 @@ def training_entries(found: list[Entry]) -> dict[int, Entry]:
 def _stated_label(entry: Entry, findings: Findings) -> int | None:
     if entry.label is not None:
         return entry.label
-    for name in (entry.name, entry.name.rpartition(".")[0]):
+    for name in map(composed, (entry.name, entry.name.rpartition(".")[0])):
         if (entry.source, name) in findings.labels:
             return findings.labels[entry.source, name]
     file, _, index = entry.name.rpartition("#")
@@ -70,22 +69,20 @@ def _folder_classes(entries: dict[int, Entry], findings: Findings) -> dict[int, 
     return {row: tops[row] or whole.get(entry.source) for row, entry in entries.items()}
 
 
-def _clean(name: str) -> str:
-    return unicodedata.normalize("NFC", name.encode(errors="replace").decode())
-
-
 def classes(entries: dict[int, Entry], findings: Findings) -> tuple[np.ndarray, tuple[str, ...]]:
     """Each entry's label, −1 throughout if there are none, and the class names."""
     stated = {row: _stated_label(entry, findings) for row, entry in entries.items()}
     numbered = any(label is not None and label >= 0 for label in stated.values())
+    if not numbered and any(label >= 0 for label in findings.labels.values()):
+        raise TcmError(f"labels are given for {next(iter(findings.labels))[1]} and others, but match no image's name")
     if numbered:
         labels = [-1 if label is None else label for label in stated.values()]
         if max(labels) >= (len(findings.class_names) or MAX_CLASSES):
             raise TcmError(f"class number {max(labels)} is past the {len(findings.class_names) or MAX_CLASSES} classes")
-        names = tuple(map(_clean, findings.class_names)) or tuple(map(str, range(max(labels) + 1)))
+        names = tuple(map(composed, findings.class_names)) or tuple(map(str, range(max(labels) + 1)))
     else:
         folders = _folder_classes(entries, findings)
-        cleaned = {folder: _clean(folder) for row, folder in folders.items() if folder and stated[row] is None}
+        cleaned = {folder: composed(folder) for row, folder in folders.items() if folder and stated[row] is None}
         names = tuple(sorted(set(cleaned.values())))
         if len(names) < 2:
             return np.full(len(entries), -1), ()

@@ -15,7 +15,7 @@ from typing import IO, Any
 
 from tcm_ray import storage
 from tcm_ray.data import arrays, manifest
-from tcm_ray.data.findings import Entry, Findings, Found, Split
+from tcm_ray.data.findings import Entry, Findings, Found, Split, composed
 from tcm_ray.documents import parse_json
 from tcm_ray.errors import MissingError, TcmError
 
@@ -209,7 +209,7 @@ class _Scanner:
             text = file.read(64).decode("utf-8-sig", "replace").strip()
             if not re.fullmatch(r"-1|\d+", text):
                 raise TcmError(f"{entry.name}: expected a class number, not {text!r}")
-            labels[entry.source, entry.name.removesuffix(".cls")] = int(text)
+            labels[entry.source, composed(entry.name.removesuffix(".cls"))] = int(text)
             return
         folder = entry.name.removesuffix("dataset.json")
         content = parse_json(arrays.read_limited(file, entry.name), entry.name, arrays.MAX_FILE_BYTES)
@@ -221,7 +221,8 @@ class _Scanner:
         for pair in listed.items() if isinstance(listed, dict) else listed:
             match pair:
                 case (str(name), int() | float() | str() as label) if re.fullmatch(r"\d+(\.0)?", str(label)):
-                    labels[entry.source, folder + name.replace("\\", "/").removeprefix("./")] = int(float(label))
+                    path = folder + name.replace("\\", "/").removeprefix("./")
+                    labels[entry.source, composed(path)] = int(float(label))
                 case _:
                     raise TcmError(f"{entry.name}: labels must be [name, class number] pairs, not {str(pair)[:80]}")
 
