@@ -13,11 +13,11 @@ from torch import Tensor
 from tcm_ray import model_folder, storage
 from tcm_ray.config import SamplingPrecision
 from tcm_ray.errors import TcmError
+from tcm_ray.hardware import best_device, turn_off_tf32
 from tcm_ray.method import preconditioning, samplers
 from tcm_ray.model_folder import ModelInfo
 from tcm_ray.networks.backbone import Backbone, Pass, advance, walk
 from tcm_ray.networks.compiling import compiled_advance
-from tcm_ray.team import best_device, turn_off_tf32
 
 Label = int | str
 MAX_SEED = 2**63 - 1

@@ -9,18 +9,9 @@ import torch
 import torch.distributed as dist
 
 from tcm_ray.errors import TcmError
+from tcm_ray.hardware import best_device
 
 T = TypeVar("T")
-
-
-def best_device() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-
-
-def turn_off_tf32() -> None:
-    """cuDNN rounds float32 convolutions to TF32 by default, which drowns the residual and moves FID."""
-    torch.backends.cudnn.allow_tf32 = False
-    torch.backends.cuda.matmul.allow_tf32 = False
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,12 @@ from tcm_ray.benchmarks.fixtures import preset
 from tcm_ray.benchmarks.plain import PlainNetwork, PlainStepper, lively
 from tcm_ray.data.blocks import Samples
 from tcm_ray.data.loader import Batch
+from tcm_ray.hardware import best_device
 from tcm_ray.method import objectives
 from tcm_ray.method.preconditioning import denoise
 from tcm_ray.networks import backbone, dropout, registry
 from tcm_ray.networks.compiling import compiled_advance
-from tcm_ray.team import Team, best_device
+from tcm_ray.team import Team
 from tcm_ray.training import resources
 from tcm_ray.training.draws import draw
 from tcm_ray.training.losses import RowLosses, Rows
@@ -258,3 +259,13 @@ def test_the_largest_network_fits_a_40_gb_card_when_sharded():
 def test_micro_batches_are_even_and_of_one_kind():
     found = [(part.start, part.stop, teacher) for part, teacher in micro_batches(5, 14, 4)]
     assert found == [(0, 2, True), (2, 5, True), (5, 8, False), (8, 11, False), (11, 14, False)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", UNETS)
+def test_inductor_keeps_the_masks_and_the_residual(kind):
+    usual = {"precision": "paired", "dropout": 0.3, "optimizer": "radam", "gap_min": 0.001, "learning_rate": 1e-2}
+    torch._dynamo.reset()
+    expected = update_after(stepper_of(kind, "stage1", **usual | {"precision": "float32"}), 1)
+    found = update_after(stepper_of(kind, "stage1", **usual, compile=True), 1)
+    assert (found - expected).norm() < 0.1 * expected.norm()

@@ -1,5 +1,6 @@
 """Scoring beside torch-fidelity, and the Fréchet distance beside SciPy's `sqrtm`."""
 
+import warnings
 from collections.abc import Iterator
 from unittest import mock
 
@@ -56,6 +57,7 @@ def _scoring(inputs: Inputs) -> Result:
     weights = write_random_inception(f"{inputs.scratch}/inception.pth")
 
     def theirs(count: int) -> None:
+        warnings.filterwarnings("ignore", "This DataLoader will create")
         torch_fidelity.calculate_metrics(
             input1=Pixels(images[:count]),
             input2=Pixels(real),

@@ -13,10 +13,10 @@ from tcm_ray.benchmarks.plain import lively
 from tcm_ray.data.blocks import Samples
 from tcm_ray.data.manifest import holds_shards
 from tcm_ray.data.shards import Shards
+from tcm_ray.hardware import best_device, turn_off_tf32
 from tcm_ray.method.preconditioning import from_pixels
 from tcm_ray.method.times import earlier_time
 from tcm_ray.networks.backbone import Backbone
-from tcm_ray.team import best_device, turn_off_tf32
 from tcm_ray.training.losses import RowLosses, Rows
 from tcm_ray.training.plan import new_backbone
 

@@ -14,6 +14,7 @@ from tcm_ray.benchmarks import Inputs, Result, seconds
 from tcm_ray.benchmarks.plain import lively
 from tcm_ray.cluster.connection import connected
 from tcm_ray.generator import Generator
+from tcm_ray.hardware import keep_freed_memory
 from tcm_ray.model_folder import ModelInfo
 from tcm_ray.networks.spec import BackboneSpec
 
@@ -48,6 +49,7 @@ def run(inputs: Inputs) -> Iterator[Result]:
     model = storage.absolute(inputs.model or f"{inputs.scratch}/generator")
     if not inputs.model:
         model_folder.save(model, ModelInfo(stage="stage1", backbone=_STAND_IN), lively(_STAND_IN).state_dict())
+    keep_freed_memory()  # as a replica does
     generator = Generator.load(model)
     own_time = 1000 * seconds(lambda: generator.sample([0]), 30, 5)
     batched = 32 / seconds(lambda: generator.sample(range(32)), 3, 1)

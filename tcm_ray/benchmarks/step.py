@@ -12,10 +12,11 @@ from tcm_ray.benchmarks import Inputs, Result, fixtures, in_new_process, peak_me
 from tcm_ray.benchmarks.plain import PlainStepper, lively
 from tcm_ray.config import Config, StageName
 from tcm_ray.data.loader import Batch
+from tcm_ray.hardware import best_device, turn_off_tf32
 from tcm_ray.method.preconditioning import from_pixels
 from tcm_ray.networks import registry
 from tcm_ray.networks.spec import BackboneSpec
-from tcm_ray.team import Team, best_device, turn_off_tf32
+from tcm_ray.team import Team
 from tcm_ray.training import forecast
 from tcm_ray.training.plan import new_backbone
 from tcm_ray.training.step import Stepper

@@ -67,7 +67,9 @@ def main(command: str, arguments: list[str]) -> None:
 
     from tcm_ray import pictures
     from tcm_ray.generator import Generator
+    from tcm_ray.hardware import keep_freed_memory
 
+    keep_freed_memory()
     generator = Generator.load(options.model, precision=options.precision, compile=options.compile)
     generator.orders(
         [seeds[-1] for seeds in ranges], options.steps, options.label

@@ -38,11 +38,13 @@ class Replica:
     ) -> None:
         import torch
 
+        from tcm_ray.hardware import keep_freed_memory
         from tcm_ray.serving.api import make_app
         from tcm_ray.serving.batcher import Batcher
         from tcm_ray.serving.model import ServedModel
 
         torch.set_num_threads(threads)
+        keep_freed_memory()
         images = metrics.Counter("tcm_images", "Images drawn.")
         refused = metrics.Counter("tcm_overloaded_requests", "Requests refused for overload.")
         sizes = metrics.Histogram("tcm_batch_images", "Images in a batch.", [1, 2, 4, 8, 16, 32, 64, 128, 256])

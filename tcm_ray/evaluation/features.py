@@ -16,8 +16,8 @@ from torch import Tensor
 from tcm_ray.config import FeatureName
 from tcm_ray.errors import TcmError
 from tcm_ray.evaluation import weights as weight_files
+from tcm_ray.hardware import turn_off_tf32
 from tcm_ray.method.preconditioning import from_pixels
-from tcm_ray.team import turn_off_tf32
 
 
 class Features(NamedTuple):

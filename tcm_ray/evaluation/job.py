@@ -13,6 +13,7 @@ from tcm_ray.data.shards import Shards
 from tcm_ray.evaluation.features import extractor
 from tcm_ray.evaluation.scorer import CHOOSING_SEEDS, Score, Scorer
 from tcm_ray.generator import Generator
+from tcm_ray.hardware import keep_freed_memory
 from tcm_ray.team import Team
 
 _LOWEST_MID_TIME, _HIGHEST_MID_TIME, _MID_TIMES = 0.2, 16.0, 8
@@ -36,6 +37,7 @@ class Evaluation:
     all_metrics: bool = True
 
     def run(self, team: Team, on_progress: Callable[[str, int, int], None] = lambda *told: None) -> Score:
+        keep_freed_memory()
         weights = [self.feature_weights, *[None] * len(self.features)]
         extractors = [extractor(name, own, team.device) for name, own in zip(self.features, weights, strict=False)]
         real = Shards(self.real) if self.real_is_shards else self.real

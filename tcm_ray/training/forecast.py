@@ -8,10 +8,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tcm_ray.config import Config
 from tcm_ray.console import duration
+from tcm_ray.hardware import best_device, turn_off_tf32
 from tcm_ray.networks import registry
 from tcm_ray.networks.backbone import Backbone
 from tcm_ray.networks.spec import BackboneSpec
-from tcm_ray.team import best_device, turn_off_tf32
 from tcm_ray.training import resources
 
 _SHARE_OF_CONVOLUTION_RATE = 0.55

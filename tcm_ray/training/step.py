@@ -11,10 +11,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tcm_ray.config import Config
 from tcm_ray.data.loader import Batch
+from tcm_ray.hardware import keep_freed_memory, turn_off_tf32
 from tcm_ray.method import schedules
 from tcm_ray.method.preconditioning import from_pixels
 from tcm_ray.networks.backbone import Backbone
-from tcm_ray.team import Team, turn_off_tf32
+from tcm_ray.team import Team
 from tcm_ray.training import resources
 from tcm_ray.training.draws import Draws, draw
 from tcm_ray.training.losses import RowLosses, Rows
@@ -44,6 +45,7 @@ class Stepper:
         first_gap: float = 1.0,
     ) -> None:
         turn_off_tf32()
+        keep_freed_memory()
         self.config, self.team, self.first_step, self.first_gap = config, team, first_step, first_gap
         self.precision = resources.choose_precision(config, student, team.device)
         self.micro_batch = resources.choose_micro_batch(config, student, team.device, team.size)
