@@ -14,6 +14,7 @@ class Preset:
     shared: Settings
     stages: dict[StageName, Settings]
     trains_earlier_stages: bool  # those of the paper take days, so nobody should start them by accident
+    grace: float = 0.25  # the share of stage 2 in which it may get worse before it gets better
 
 
 def _digits() -> Preset:
@@ -34,7 +35,7 @@ def _digits() -> Preset:
         "stage1": consistency | {"max_steps": 3000, "eval_every": 500, "learning_rate": 5e-4},
         "stage2": consistency | truncation | {"max_steps": 2000, "eval_every": 200, "learning_rate": 3e-4},
     }
-    return Preset(shared, stages, trains_earlier_stages=True)
+    return Preset(shared, stages, trains_earlier_stages=True, grace=0.1)
 
 
 def _small() -> Preset:

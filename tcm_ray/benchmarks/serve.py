@@ -19,7 +19,7 @@ from tcm_ray.model_folder import ModelInfo
 from tcm_ray.networks.spec import BackboneSpec
 
 _STAND_IN = BackboneSpec(
-    kind="ddpmpp", size=32, channels=3, width=128, multipliers=(1, 2, 2), blocks=4, attention=(16,)
+    kind="ddpmpp", size=32, channels=3, width=128, multipliers=(1, 2, 2), blocks=3, attention=(16,)
 )
 _SECONDS = 8
 
@@ -61,12 +61,14 @@ def run(inputs: Inputs) -> Iterator[Result]:
         try:
             serving.start({"model": model, "max_replicas": 1}, "127.0.0.1", port)
             lone, rate = _measure(port)
+            beside_ray = 1000 * seconds(lambda: generator.sample([0]), 30, 5)
             serving.stop()
             plain_serving.start(model, port)
             plain_lone, plain_rate = _measure(port)
         finally:
             serving.stop()
     details = {"model_ms": round(own_time, 1), "overhead_ms": round(lone - own_time, 1)}
+    details["model_beside_idle_ray_ms"] = round(beside_ray, 1)
     results = [
         Result("lone-request", lone, plain_lone, "ms", details, lower_is_better=True),
         Result("32-clients", rate, plain_rate, "images/s"),

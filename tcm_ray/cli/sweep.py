@@ -31,8 +31,9 @@ class SweepSettings:
     trials: Annotated[int, Ge(1), Le(space.MAX_TRIALS)] = 12
     """How many, unless a grid decides. The first has the base settings."""
     early_stopping: bool = True
-    grace: Annotated[float, Gt(0), Le(1)] = 0.25
-    """The share of --max-steps before any trial is stopped, since stage 2 gets worse before it gets better."""
+    grace: Annotated[float, Gt(0), Le(1)] | None = None
+    """The share of --max-steps before any trial is stopped, since stage 2 can get worse before it gets better. By
+    default 0.25, and 0.1 for digits."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +88,8 @@ def _sweep(options: Options, layers: Layers, earlier: list[Config], plan: Plan, 
     if options.restart:
         storage.remove(storage.join(base.run, FOLDER))
     ledger = Ledger(base.run)
-    grace = min(math.ceil(options.grace * base.max_steps / base.eval_every) * base.eval_every, base.max_steps)
+    evaluations = math.ceil((options.grace or layers.preset.grace) * base.max_steps / base.eval_every)
+    grace = min(evaluations * base.eval_every, base.max_steps)
     shape: dict[str, Any] = {
         "ranges": {name: axis.model_dump() for name, axis in searched.ranges.items()},
         "search": options.search,

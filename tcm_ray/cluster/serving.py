@@ -11,6 +11,7 @@ from ray.serve.config import BackpressureConfig
 
 from tcm_ray import storage
 from tcm_ray.cluster import capacity
+from tcm_ray.cluster.connection import existing_address
 from tcm_ray.config import Count, SamplingPrecision
 from tcm_ray.documents import Record
 from tcm_ray.errors import TcmError
@@ -118,5 +119,5 @@ def run(built: serve.Application, host: str, port: int) -> None:
 def stop() -> None:
     """Leaves a cluster's other applications running."""
     serve.delete(APPLICATION)
-    if not serve.status().applications:
+    if existing_address() and not serve.status().applications:  # an embedded cluster ends by itself
         serve.shutdown()

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 from tcm_ray import model_folder, storage
 from tcm_ray.config import SamplingPrecision
@@ -25,6 +26,11 @@ class ServedModel:
         return self.location, *(storage.revision(file) if storage.exists(file) else "" for file in files)
 
     def _load(self) -> Generator:
+        # In a thread that ends: each living thread keeps its own OpenMP pool, and a second pool slows the batcher's.
+        with ThreadPoolExecutor(1) as loader:
+            return loader.submit(self._warm_generator).result()
+
+    def _warm_generator(self) -> Generator:
         generator = Generator.load(self.location, precision=self._precision)
         for count in (1, min(generator.batch_size, 8)):
             if not generator.unclipped(generator.orders(range(count), 1)).isfinite().all():
