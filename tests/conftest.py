@@ -22,7 +22,6 @@ os.environ.update(
     WANDB_CACHE_DIR=f"{_SCRATCH.name}/wandb",
     WANDB_DATA_DIR=f"{_SCRATCH.name}/wandb",
     OMP_NUM_THREADS="1",
-    RAY_worker_niceness="0",  # or a test that runs beside Ray's workers starves them
 )
 
 import uuid  # noqa: E402

@@ -25,6 +25,7 @@ LOCAL_SWITCHES = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one process fewer to start
+    "RAY_worker_niceness": "0",  # or every other process interrupts the threads that compute in step
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",  # on one machine, Serve's housekeeping competes with the model
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "1000",
 }
