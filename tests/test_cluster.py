@@ -81,9 +81,9 @@ def test_evaluation_is_the_same_on_any_number_of_workers(tcm, models, on_cluster
     alone = tcm.json(*flags, make_shards(tmp_path / "a", 1100), "--no-ray")
     command = [sys.executable, "-m", "tcm_ray", *map(str, flags), make_shards(tmp_path / "b", 1100), "--workers", "2"]
     together = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-    assert together.pop("denoising_fd_random") == pytest.approx(alone.pop("denoising_fd_random"), rel=1e-6)
-    assert [together.pop(name) for name in ("seeds", "mid_times")] == [alone.pop("seeds"), alone.pop("mid_times")]
-    assert together == pytest.approx(alone, rel=1e-6)
+    assert together.keys() == alone.keys()
+    for name, value in alone.items():
+        assert together[name] == (pytest.approx(value, rel=1e-6) if isinstance(value, float | dict) else value), name
 
 
 def test_prepare_on_a_cluster_writes_the_same_bytes(tcm, on_cluster, tmp_path):
