@@ -24,6 +24,14 @@ _STAND_IN = BackboneSpec(
 _SECONDS = 8
 
 
+def _is_free(port: int) -> bool:
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError:
+        return False
+    return True
+
+
 async def _load(port: int, clients: int, duration: float) -> tuple[float, float]:
     """Requests a second and their median seconds, from clients that each wait for their answer."""
     waits, seeds, began = list[float](), itertools.count(), time.perf_counter()
@@ -53,8 +61,7 @@ def run(inputs: Inputs) -> Iterator[Result]:
     generator = Generator.load(model)
     own_time = 1000 * seconds(lambda: generator.sample([0]), 30, 5)
     batched = 32 / seconds(lambda: generator.sample(range(32)), 3, 1)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = next(filter(_is_free, range(8100, 9000)))  # below the ports that the kernel hands to Ray meanwhile
     with connected():
         from tcm_ray.cluster import plain_serving, serving
 
