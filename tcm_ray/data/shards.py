@@ -1,7 +1,6 @@
 """Reading prepared shards, checked against their manifest."""
 
 import zlib
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -62,6 +61,3 @@ class Shards:
         parts = [self.block(number) for number in range(first, (stop - 1) // per_block + 1)]
         wanted = slice(start - first * per_block, stop - first * per_block)
         return Samples(*(np.concatenate(arrays)[wanted] for arrays in zip(*parts, strict=True)))
-
-    def __iter__(self) -> Iterator[Samples]:
-        return map(self.block, range(self.manifest.block_count))

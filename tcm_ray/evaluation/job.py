@@ -34,14 +34,13 @@ class Evaluation:
     dfid_times: tuple[float, ...] = ()
     search_mid_time: bool = False
     precision: SamplingPrecision = "float32"
-    all_metrics: bool = True
 
     def run(self, team: Team, on_progress: Callable[[str, int, int], None] = lambda *told: None) -> Score:
         keep_freed_memory()
         weights = [self.feature_weights, *[None] * len(self.features)]
         extractors = [extractor(name, own, team.device) for name, own in zip(self.features, weights, strict=False)]
         real = Shards(self.real) if self.real_is_shards else self.real
-        scorer = Scorer(real, extractors, team, self.all_metrics, on_progress)
+        scorer = Scorer(real, extractors, team, all_metrics=True, on_progress=on_progress)
         if not self.is_model:
             shards = Shards(self.subject)
             return scorer.of_images(lambda start, stop: shards.rows(start, stop).images, self.samples)
