@@ -11,7 +11,7 @@ T_MIN, T_MAX = 0.002, 80.0
 
 StageName = Literal["pretrain", "stage1", "stage2"]
 BackboneName = Literal["ddpmpp", "edm2", "mlp"]
-FeatureName = Literal["inception", "dinov2", "random"]
+FeatureName = Literal["inception", "dinov2", "resnet", "random"]
 SamplingPrecision = Literal["float32", "bfloat16", "float16"]
 Precision = Literal["auto", "float32", "paired", "bfloat16", "float16"]
 STAGES: tuple[StageName, ...] = ("pretrain", "stage1", "stage2")
@@ -64,7 +64,7 @@ class RunSettings:
     precision: Precision = "auto"
     """`paired` is bfloat16 that keeps the residual; `auto` takes it where it is faster than float32."""
     compile: bool | None = None
-    """Compile the blocks. By default on GPUs only."""
+    """Compile the blocks. By default on GPUs, for stages long enough to pay for it."""
     shard_state: bool | None = None
     """Share optimizer state and averages out over the workers. By default above 200 million parameters."""
     recompute: bool = False

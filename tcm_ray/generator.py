@@ -1,9 +1,10 @@
 """A trained model, ready to draw."""
 
 import functools
+import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,12 +17,13 @@ from tcm_ray.errors import TcmError
 from tcm_ray.hardware import best_device, turn_off_tf32
 from tcm_ray.method import preconditioning, samplers
 from tcm_ray.model_folder import ModelInfo
-from tcm_ray.networks.backbone import Backbone, Pass, advance, walk
-from tcm_ray.networks.compiling import compiled_advance
+from tcm_ray.networks import compiling
+from tcm_ray.networks.backbone import Advance, Backbone, Pass, advance, walk
 
 Label = int | str
 MAX_SEED = 2**63 - 1
 MAX_STEPS = 255
+BATCHES_IN_FLIGHT = 8
 
 
 class Order(NamedTuple):
@@ -38,7 +40,7 @@ class Generator:
     def __init__(self, info: ModelInfo, network: Backbone, precision: SamplingPrecision = "float32") -> None:
         self.info, self.network, self.precision = info, network, precision
         self.device = next(network.parameters()).device
-        self._advance: Callable[..., list[Tensor]] = advance
+        self._advance: Advance = advance
         counts = np.array(info.class_counts or [1] * info.backbone.classes)
         self._class_ends = counts.cumsum() / max(counts.sum(), 1)
         if self.device.type == "cuda":
@@ -56,11 +58,17 @@ class Generator:
         info, network = model_folder.load(storage.absolute(location))
         return cls(info, network.to(device or best_device()), precision).frozen(compile)
 
-    def frozen(self, compile: bool | None = False) -> "Generator":
-        """Does once what every pass would repeat; the network can then only be run. None compiles on GPUs."""
+    def frozen(self, compile: bool = False) -> "Generator":
+        """Does once what every pass would repeat; the network can then only be run."""
         self.network.fold(None if self.precision == "float32" else getattr(torch, self.precision))
-        if compile or (compile is None and self.device.type == "cuda"):
-            self._advance = compiled_advance()
+
+        def rehearse(advance: Advance) -> None:
+            self._advance = advance
+            self.sample(range(compiling.REHEARSAL_ROWS), 1)
+
+        if compile:
+            compiling.compile_ahead(rehearse, self.batch_size, self.device)
+            self._advance = compiling.compiled_advance()
         return self
 
     @property
@@ -138,8 +146,11 @@ class Generator:
         """The images of any mix of orders."""
         spec = self.info.backbone
         images = np.empty((len(orders), spec.size, spec.size, spec.channels), np.uint8)
-        for rows in self._batches(orders):
-            images[rows] = preconditioning.to_pixels(self.unclipped([orders[row] for row in rows])).cpu().numpy()
+        batches = self._batches(orders)
+        # Fetching waits for a GPU, which could be drawing while the host makes the next batch's noise.
+        while some := list(itertools.islice(batches, BATCHES_IN_FLIGHT)):
+            drawn = [preconditioning.to_pixels(self.unclipped([orders[row] for row in rows])) for rows in some]
+            images[np.concatenate(some)] = torch.cat(drawn).cpu().numpy()
         return images
 
     def _batches(self, orders: Sequence[Order]) -> Iterator[list[int]]:
@@ -151,7 +162,7 @@ class Generator:
             size = math.ceil(len(rows) / math.ceil(len(rows) / self.batch_size))
             yield from (rows[start : start + size] for start in range(0, len(rows), size))
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def unclipped(self, orders: Sequence[Order]) -> Tensor:
         """One batch as floats (N, C, H, W). Orders with more steps come first."""
         noise, labels = self.randomness(orders)

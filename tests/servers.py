@@ -11,9 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-import boto3
 import psutil
-from botocore.config import Config
 from support import ROOT, wait_for
 
 from tcm_ray.cluster.connection import write_private_home
@@ -43,6 +41,9 @@ class S3Server:
     """SeaweedFS where it is installed, and moto's server where not."""
 
     def __init__(self, folder):
+        import boto3  # here, so that the other tests run on a machine without it
+        from botocore.config import Config
+
         self.directory, self.ports = folder, [free_port() for _ in range(4)]
         self.url = f"http://127.0.0.1:{self.ports[0]}"
         self.client = boto3.client("s3", endpoint_url=self.url, config=Config(retries={"total_max_attempts": 1}))

@@ -19,16 +19,17 @@ from tcm_ray import model_folder, settings
 from tcm_ray.benchmarks.plain import lively
 from tcm_ray.cli import main
 from tcm_ray.config import Config
-from tcm_ray.data.parallel import Pool
 from tcm_ray.data.pixels import Recipe
 from tcm_ray.data.prepare import prepare
 from tcm_ray.model_folder import ModelInfo
 from tcm_ray.networks.spec import BackboneSpec
+from tcm_ray.parallel import Pool
 
 ROOT = Path(__file__).parent.parent
 REFERENCE = ROOT / "tests" / "reference"
 INPUTS = ROOT.parent / "shared" / "inputs"
 needs_inputs = pytest.mark.skipif(not INPUTS.exists(), reason="no folder of public sample files beside the checkout")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 THREAD_POOL = Pool(ThreadPoolExecutor(1).submit, 1)
 
 

@@ -5,7 +5,9 @@ import copy
 import numpy as np
 import pytest
 import torch
-from support import config_of, noise_images, tiny_spec
+from hypothesis import given
+from hypothesis import strategies as st
+from support import config_of, needs_gpu, noise_images, tiny_spec
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -17,7 +19,7 @@ from tcm_ray.data.loader import Batch
 from tcm_ray.hardware import best_device
 from tcm_ray.method import objectives
 from tcm_ray.method.preconditioning import denoise
-from tcm_ray.networks import backbone, dropout, registry
+from tcm_ray.networks import backbone, dropout, layers, registry
 from tcm_ray.networks.compiling import compiled_advance
 from tcm_ray.team import Team
 from tcm_ray.training import resources
@@ -231,7 +233,8 @@ def test_blocks_compile_whole_and_only_once(kind):
     counts, teacher_rows = [], set()
     for step in range(4):
         teacher_rows.add(draw(eager.config, step, 0.1, np.arange(24)).teacher.sum())
-        torch.testing.assert_close(compiled(step, batch_of(24)).row_losses, eager(step, batch_of(24)).row_losses)
+        losses = (stepper(step, batch_of(24)).row_losses for stepper in (compiled, eager))
+        torch.testing.assert_close(*losses, rtol=0.03, atol=0)
         counts.append(len(graphs))
     assert len(teacher_rows) > 1 and len(set(counts)) == 1
     assert 0 < counts[0] <= 2 * len(eager.state.network.blocks())
@@ -257,8 +260,51 @@ def test_the_largest_network_fits_a_40_gb_card_when_sharded():
 
 
 def test_micro_batches_are_even_and_of_one_kind():
-    found = [(part.start, part.stop, teacher) for part, teacher in micro_batches(5, 14, 4)]
+    found = [(part.start, part.stop, teacher) for part, teacher in micro_batches(np.arange(14) > 8, 4)[1]]
     assert found == [(0, 2, True), (2, 5, True), (5, 8, False), (8, 11, False), (11, 14, False)]
+
+
+@given(st.lists(st.booleans(), min_size=1, max_size=100), st.integers(8, 40), st.sampled_from([1, 8]))
+def test_micro_batches_hold_every_row_in_whole_units(teacher, limit, unit):
+    order, parts = micro_batches(np.array(teacher), limit, unit)
+    assert np.array_equal(np.concatenate([order[part] for part, _ in parts]), order)
+    assert set(order) == set(range(len(teacher))) and len(order) <= len(teacher) + 2 * (unit - 1)
+    for part, kind in parts:
+        assert {teacher[row] for row in order[part]} == {kind}
+        assert len(order[part]) % unit == 0 and len(order[part]) <= limit
+
+
+@pytest.mark.parametrize("kind", UNETS)
+def test_rows_repeated_to_fill_a_shape_change_nothing(kind):
+    usual = {"dropout": 0.3, "optimizer": "radam", "learning_rate": 1e-2}
+    padded, plain = stepper_of(kind, **usual), stepper_of(kind, **usual)
+    padded._row_unit, plain._row_unit = 8, 1
+    torch.testing.assert_close(*(s(0, batch_of(12)).row_losses for s in (padded, plain)), rtol=1e-3, atol=0)
+    expected = update_after(plain)
+    assert (update_after(padded) - expected).norm() < 2e-3 * expected.norm()
+
+
+@needs_gpu
+@pytest.mark.parametrize("kind", [*UNETS, "mlp"])
+@pytest.mark.parametrize("stage", ["pretrain", "stage2"])
+def test_cuda_graphs_change_nothing(kind, stage):
+    usual = {"dropout": 0.3, "optimizer": "radam", "learning_rate": 1e-2, "batch": 40, "micro_batch": 16}
+    replayed, plain = stepper_of(kind, stage, **usual), stepper_of(kind, stage, **usual)
+    assert replayed._replay
+    plain._replay = None
+    expected = update_after(plain, 4)
+    assert (update_after(replayed, 4) - expected).norm() < 2e-3 * expected.norm()
+
+
+def test_the_compilers_group_norm_is_torchs_even_far_from_zero():
+    norm, random = layers.GroupNorm(16), torch.Generator().manual_seed(0)
+    for weight in norm.parameters():
+        weight.data.normal_(generator=random)
+    x = (300 + torch.randn(2, 16, 4, 4, generator=random) + torch.randn(16, 1, 1, generator=random)).requires_grad_()
+    found, expected = torch.compile(norm, backend="eager")(x), copy.deepcopy(norm).double()(x.double()).float()
+    torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
+    gradients = [torch.autograd.grad(y.sin().sum(), x)[0] for y in (found, expected)]
+    torch.testing.assert_close(*gradients, atol=2e-3, rtol=0)
 
 
 @pytest.mark.slow

@@ -26,6 +26,7 @@ GROUPS = {
     "job": ["steady-rate", "two-workers"],
     "serve": ["lone-request", "32-clients", "batched-rate"],
 }
+HEADLINE = ("step/cifar10-stage2", "step/cifar10-stage1", "step/imagenet64-s-stage2", "sample/cifar10-bfloat16")
 
 
 @dataclass(frozen=True)

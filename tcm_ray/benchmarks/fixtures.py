@@ -8,8 +8,8 @@ from PIL import Image
 
 from tcm_ray.config import Config, StageName
 from tcm_ray.data import prepare
-from tcm_ray.data.parallel import local_pool
 from tcm_ray.data.pixels import Recipe
+from tcm_ray.parallel import local_pool
 from tcm_ray.settings import ConfigFile, Layers
 
 

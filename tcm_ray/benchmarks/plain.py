@@ -4,7 +4,6 @@ Eager, NCHW, torch's dropout with its random state replayed, convolutions on dou
 in every pass, and in stage 2 both the teacher and the student over the whole batch for the target.
 """
 
-import contextlib
 import copy
 import functools
 import math
@@ -41,6 +40,7 @@ def _plain_layer(layer: layers.Layer, x: Tensor, arithmetic: Exact = EXACT) -> T
     weight: Tensor = layer.weight
     if isinstance(layer, layers.UnitLayer):
         weight = layers.unit(weight.flatten(1), 1).view_as(weight) / math.sqrt(layer.fan_in)
+    weight = weight.to(x.dtype)
     if weight.ndim == 2:
         return F.linear(x, weight, layer.bias)
     x = (layers.enlarge(x) if layer.enlarge else x).contiguous()
@@ -63,12 +63,13 @@ class PlainNetwork(torch.nn.Module):
             def drop(self, x: Tensor) -> Tensor:
                 return F.dropout(x, rate if x.shape[-1] <= up_to else 0)
 
-        with torch.autocast(x.device.type, torch.float16) if self.in_float16 else contextlib.nullcontext():
-            embedding, kept = self.network.embed(noise_label, labels), list[Tensor]()
-            for block in self.network.blocks():
-                x = block(x, PlainContext(embedding, kept.pop() if block.takes_skip else None, None, EXACT))
-                if block.keeps_skip:
-                    kept.append(x)
+        embedding, kept = self.network.embed(noise_label, labels), list[Tensor]()
+        if self.in_float16:  # every activation, as EDM2 is trained; autocast would keep its norms' results in float32
+            x, embedding = x.half(), embedding.half()
+        for block in self.network.blocks():
+            x = block(x, PlainContext(embedding, kept.pop() if block.takes_skip else None, None, EXACT))
+            if block.keeps_skip:
+                kept.append(x)
         return x.float()
 
 

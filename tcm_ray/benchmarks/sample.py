@@ -23,7 +23,8 @@ def run(inputs: Inputs) -> Iterator[Result]:
     turn_off_tf32()
     device, spec = best_device(), new_backbone(fixtures.preset("cifar10", "stage2"), 32, 3, 0)
     network, info = lively(spec).to(device), ModelInfo(stage="stage1", backbone=spec)
-    count = 256 if device.type == "cuda" else 16
+    on_gpu = device.type == "cuda"
+    count, batches = (256, 8) if on_gpu else (16, 1)
     plain = functools.partial(PlainNetwork(network), labels=None)
 
     @torch.no_grad()
@@ -31,9 +32,11 @@ def run(inputs: Inputs) -> Iterator[Result]:
         noise = torch.randn(count, *spec.image_shape, device=device)
         to_pixels(denoise(plain, T_MAX * noise, noise.new_full([count], T_MAX))).cpu()
 
-    baseline = count / seconds(draw_plainly, 3, 1)
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
+        baseline = count / seconds(draw_plainly, 3, 1)
     for name, precision in _CASES.items():
         if name in inputs.names:
-            generator = Generator(info, copy.deepcopy(network), precision).frozen(inputs.compile)
-            rate = count / seconds(functools.partial(generator.sample, range(count)), 3, 1)
+            generator = Generator(info, copy.deepcopy(network), precision)
+            generator.frozen(on_gpu and precision != "float32" if inputs.compile is None else inputs.compile)
+            rate = count * batches / seconds(functools.partial(generator.sample, range(count * batches)), 3, 1)
             yield Result(name, rate, baseline, "images/s", {"share_of_peak": share_of_peak(spec, rate, precision)})

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import time
 from collections.abc import Iterator
 
 import numpy as np
@@ -25,13 +26,14 @@ from tcm_ray.training.step import Stepper
 _CASES: dict[str, tuple[str, StageName, int, tuple[int, int], tuple[int, int]]] = {
     "cifar10-stage2": ("cifar10", "stage2", 0, (16, 16), (1024, 256)),
     "cifar10-stage1": ("cifar10", "stage1", 0, (16, 16), (512, 256)),
-    "imagenet64-s-stage2": ("imagenet64-s", "stage2", 1000, (8, 8), (256, 64)),
+    "imagenet64-s-stage2": ("imagenet64-s", "stage2", 1000, (8, 8), (512, 64)),
 }
 
 
-def _time_step(config: Config, spec: BackboneSpec, ours: bool) -> tuple[float, float, str]:
-    """Images a second, peak megabytes, and the precision."""
+def _time_step(config: Config, spec: BackboneSpec, ours: bool) -> tuple[float, float, str, float]:
+    """Images a second, peak megabytes, the precision, and the seconds until the first step had ended."""
     turn_off_tf32()
+    started = time.perf_counter()
     device, network, steps = best_device(), lively(spec), itertools.count()
     on_gpu = device.type == "cuda"
     torch.backends.cudnn.benchmark = not ours  # the baseline has one shape to tune for
@@ -54,8 +56,12 @@ def _time_step(config: Config, spec: BackboneSpec, ours: bool) -> tuple[float, f
             images = from_pixels(torch.from_numpy(pixels).to(device)).contiguous()
             plain(next(steps), images, torch.from_numpy(labels).to(device), torch.randn_like(images))
 
-    rate = config.batch / (seconds(step, 3, 2) if on_gpu else seconds(step, 2, 1))
-    return rate, torch.cuda.max_memory_allocated() / 2**20 if on_gpu else peak_megabytes(), precision
+    step()
+    first_step = time.perf_counter() - started
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()  # cuDNN's search tries large workspaces
+    rate = config.batch / seconds(step, 7 if on_gpu and ours else 2)
+    return rate, torch.cuda.max_memory_allocated() / 2**20 if on_gpu else peak_megabytes(), precision, first_step
 
 
 def share_of_peak(spec: BackboneSpec, passes_a_second: float, precision: str) -> float:
@@ -66,17 +72,19 @@ def share_of_peak(spec: BackboneSpec, passes_a_second: float, precision: str) ->
 
 def run(inputs: Inputs) -> Iterator[Result]:
     on_gpu = best_device().type == "cuda"
+    compiles = on_gpu if inputs.compile is None else inputs.compile
     for case, (preset, stage, classes, cpu_rows, gpu_rows) in _CASES.items():
         base, (batch, micro_batch) = fixtures.preset(preset, stage), gpu_rows if on_gpu else cpu_rows
-        base = settings.changed(base, batch=batch, micro_batch=micro_batch, compile=inputs.compile)
+        base = settings.changed(base, batch=batch, micro_batch=micro_batch, compile=compiles)
         spec, baseline = new_backbone(base, base.size or 0, 3, classes), None
         for name, asked in ((case, "auto"), (f"{case}-float32", "float32")):
             if name in inputs.names:
                 baseline = baseline or in_new_process(_time_step, base, spec, False)
-                rate, memory, precision = in_new_process(
+                rate, memory, precision, first_step = in_new_process(
                     _time_step, settings.changed(base, precision=asked), spec, True
                 )
                 details = {"precision": precision, "baseline_precision": baseline[2], "batch": batch}
                 details |= {"megabytes": round(memory), "baseline_megabytes": round(baseline[1])}
                 details |= {"share_of_peak": share_of_peak(spec, 4 * rate, precision)}
+                details |= {"seconds_to_first_step": round(first_step)}
                 yield Result(name, rate, baseline[0], "images/s", details)

@@ -12,6 +12,7 @@ COMMANDS = {
     "stage1": ("train", "Train a consistency model"),
     "stage2": ("train", "Train the truncated model, after any missing stage of a small preset"),
     "sweep": ("sweep", "Search t′, ρ and w_b, stopping poor trials early"),
+    "study": ("study", "Test the paper's claims on a preset and data"),
     "sample": ("sample", "Draw images"),
     "evaluate": ("evaluate", "Score a generator, or a set of images"),
     "import": ("importing", "Read a published EDM, EDM2, ECT or TCM checkpoint"),

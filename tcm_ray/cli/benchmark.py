@@ -21,7 +21,8 @@ class Options:
     """Times this package beside plain baselines, in one run. A ratio above 1 is in our favour."""
 
     names: Annotated[tuple[str, ...], tyro.conf.Positional, tyro.conf.arg(metavar="NAME...")] = ()
-    """Groups (step, sample, faithfulness, loader, prepare, evaluate, job, serve) or cases (step/cifar10-stage2)."""
+    """Groups (step, sample, faithfulness, loader, prepare, evaluate, job, serve), cases (step/cifar10-stage2),
+    or headline for the three training steps and sampling."""
     json: bool = False
     """Print a list of {name, ours, baseline, ratio, unit, ...}."""
     data: str | None = None
@@ -36,9 +37,10 @@ class Options:
 
 def _chosen(names: tuple[str, ...]) -> dict[str, frozenset[str]]:
     cases = [f"{group}/{case}" for group, members in benchmarks.GROUPS.items() for case in members]
+    names = (*(name for name in names if name != "headline"), *(benchmarks.HEADLINE if "headline" in names else ()))
     for name in names:
         if name not in cases and name not in benchmarks.GROUPS:
-            raise settings.unknown("benchmark", name, [*benchmarks.GROUPS, *cases])
+            raise settings.unknown("benchmark", name, ["headline", *benchmarks.GROUPS, *cases])
     has_ray = importlib.util.find_spec("ray") is not None
     names = names or tuple(group for group in benchmarks.GROUPS if has_ray or group not in _NEED_RAY)
     return {

@@ -5,7 +5,7 @@ import json
 import tempfile
 import uuid
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import tyro
 from annotated_types import Ge, Le
@@ -31,7 +31,7 @@ class Options:
     features: tuple[FeatureName, ...] = ()
     """One or more. By default those that the model was scored with in training, or else inception."""
     feature_weights: str | None = None
-    """The first feature network's weights: a location, or for dinov2 also a Hugging Face name."""
+    """The first feature network's weights: a location, or for dinov2 and resnet also a Hugging Face name."""
     samples: Annotated[int, Ge(2), Le(10_000_000)] | None = None
     """By default 50,000, or 10,000 in random features; of a set of images, all."""
     steps: int | None = None
@@ -45,6 +45,8 @@ class Options:
     """Find the second step's best time, and store it in the generator."""
     precision: SamplingPrecision = "float32"
     """Of the generator. Features are always float32."""
+    compile: bool = False
+    """Compile the generator first, which pays for long jobs only."""
     workers: Count | None = None
     """Score on this many Ray workers. By default on the cluster if there is one, and else in this process."""
     ray: bool = True
@@ -75,7 +77,7 @@ def _table(score: dict[str, Any]) -> str:
 
 def _usual_features(info: ModelInfo | None) -> FeatureName:
     used = ((info and info.score) or {}).get("extractor", "")
-    return "random" if used.startswith("random") else "dinov2" if used.startswith("dinov2") else "inception"
+    return next((name for name in get_args(FeatureName) if used.startswith(name)), "inception")
 
 
 def _is_reference(location: str) -> bool:
@@ -110,9 +112,7 @@ def _evaluate(options: Options, scratch: contextlib.ExitStack) -> dict[str, Any]
     info, is_reference = model_folder.read_info(subject) if is_model or looks_like_a_run else None, _is_reference(real)
     _check(options, info, is_reference)
     features = tuple(dict.fromkeys(options.features)) or (_usual_features(info),)
-    own_weights = options.feature_weights
-    if own_weights and weights.is_location(own_weights):
-        own_weights = storage.absolute(own_weights)
+    own_weights = weights.anchored(options.feature_weights)
     for index, name in enumerate(features):
         weights.locate(name, None if index else own_weights)
     use_ray = options.ray and ((options.workers or 1) > 1 or connection.existing_address() is not None)
@@ -165,6 +165,7 @@ def _evaluate(options: Options, scratch: contextlib.ExitStack) -> dict[str, Any]
         options.dfid_times,
         options.search_mid_time,
         options.precision,
+        options.compile,
     )
     paths = [storage.join(subject, model_folder.CONFIG if info else manifest.NAME)]
     paths.append(storage.join(real, manifest.NAME) if data else real)

@@ -66,7 +66,7 @@ def main(command: str, arguments: list[str]) -> None:
     import numpy as np
 
     from tcm_ray import pictures
-    from tcm_ray.generator import Generator
+    from tcm_ray.generator import BATCHES_IN_FLIGHT, Generator
     from tcm_ray.hardware import keep_freed_memory
 
     keep_freed_memory()
@@ -78,7 +78,7 @@ def main(command: str, arguments: list[str]) -> None:
     def drawn() -> Iterator[tuple[list[int], "np.ndarray"]]:
         seeds = itertools.chain(*ranges)
         with progress("sampling", count) as bar:
-            while some := list(itertools.islice(seeds, max(generator.batch_size, 16))):
+            while some := list(itertools.islice(seeds, max(generator.batch_size * BATCHES_IN_FLIGHT, 16))):
                 yield some, generator.sample(some, options.steps, options.label)
                 bar.advance(len(some))
 

@@ -60,7 +60,7 @@ def resolve(
 def _anchored(config: Config) -> Config:
     """With absolute locations, since workers have another working directory."""
     from tcm_ray.data import named
-    from tcm_ray.evaluation.weights import is_location
+    from tcm_ray.evaluation.weights import anchored
 
     places = {"run": storage.absolute(config.run)}
     if "/runtime_resources/working_dir_files/" in places["run"]:  # Ray deletes a job's uploaded folder afterwards
@@ -70,9 +70,7 @@ def _anchored(config: Config) -> Config:
         places["data"] = storage.absolute(config.data)
     if config.init:
         places["init"] = storage.absolute(config.init)
-    if config.feature_weights and is_location(config.feature_weights):
-        places["feature_weights"] = storage.absolute(config.feature_weights)
-    return settings.changed(config, **places)
+    return settings.changed(config, **places, feature_weights=anchored(config.feature_weights))
 
 
 def main(command: str, arguments: list[str]) -> None:

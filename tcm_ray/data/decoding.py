@@ -13,8 +13,8 @@ from tcm_ray.console import progress
 from tcm_ray.data import pixels
 from tcm_ray.data.arrays import MAX_FILE_BYTES
 from tcm_ray.data.findings import Content, Entry, Findings, Found
-from tcm_ray.data.parallel import Pool
 from tcm_ray.errors import MissingError, TcmError, UnreachableError
+from tcm_ray.parallel import Pool
 
 _TASK_BYTES, _TASK_IMAGES = 8 << 20, 512
 _REMOTE_FILE_BYTES = 256 << 10  # a guess that keeps tasks short

@@ -13,10 +13,10 @@ from tcm_ray.data import manifest, named, pixels, scan, writing
 from tcm_ray.data.decoding import Spool, decode_all
 from tcm_ray.data.findings import Findings
 from tcm_ray.data.manifest import Manifest
-from tcm_ray.data.parallel import Pool
 from tcm_ray.data.pixels import Recipe
 from tcm_ray.documents import write_json
 from tcm_ray.errors import TcmError
+from tcm_ray.parallel import Pool
 
 REPORT = "report.json"
 MAX_SIZE = 1024

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,12 +13,14 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
+from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from tcm_ray.config import FeatureName
 from tcm_ray.errors import TcmError
 from tcm_ray.evaluation import weights as weight_files
 from tcm_ray.hardware import turn_off_tf32
 from tcm_ray.method.preconditioning import from_pixels
+from tcm_ray.model_folder import read_tensors
 
 
 class Features(NamedTuple):
@@ -59,9 +62,23 @@ def _random(path: None, device: torch.device) -> Extractor:
     return Extractor("random-1", "fd_random", 352, 128, run)
 
 
+def _fold_norms(network: torch.nn.Module) -> None:
+    """Each batch norm goes into the convolution that was registered just before it."""
+    for module in list(network.modules()):
+        for (conv_name, conv), (norm_name, norm) in itertools.pairwise(list(module.named_children())):
+            if isinstance(conv, torch.nn.Conv2d) and isinstance(norm, torch.nn.BatchNorm2d):
+                setattr(module, conv_name, fuse_conv_bn_eval(conv, norm))
+                setattr(module, norm_name, torch.nn.Identity())
+
+
+def _as_imagenet(x: Tensor) -> Tensor:
+    """Pixel values (N, C, H, W), standardised as networks trained on ImageNet expect."""
+    mean, deviation = x.new_tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    return (x / 255 - mean) / deviation
+
+
 def _inception(path: str, device: torch.device) -> Extractor:
-    from torch.nn.utils.fusion import fuse_conv_bn_eval
-    from torch_fidelity.feature_extractor_inceptionv3 import BasicConv2d, FeatureExtractorInceptionV3
+    from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
 
     try:
         # torch-fidelity would unpickle the file without limits, so it gets a copy that holds tensors only.
@@ -71,9 +88,7 @@ def _inception(path: str, device: torch.device) -> Extractor:
         network = FeatureExtractorInceptionV3("inception", ["2048", "logits_unbiased"], tensors)
     except Exception as error:  # a foreign or damaged file can raise nearly anything
         raise TcmError(f"{path}: not weights of torch-fidelity's Inception network") from error
-    for module in list(network.modules()):
-        if isinstance(module, BasicConv2d):
-            module.conv, module.bn = fuse_conv_bn_eval(module.conv, module.bn), torch.nn.Identity()
+    _fold_norms(network)
     network = network.to(device, memory_format=torch.channels_last)
     digest = weight_files.sha256(path)
 
@@ -96,21 +111,43 @@ def _dinov2(path: str, device: torch.device) -> Extractor:
     if found["missing_keys"]:
         raise TcmError(f"{path}: not a DINOv2 model; {sorted(found['missing_keys'])[0]} is missing")
     network = network.to(device, torch.float32).eval()
-    mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], device=device)
 
     def run(images: np.ndarray) -> Features:
         large = np.array([Image.fromarray(image).resize((224, 224), Image.Resampling.BICUBIC) for image in images])
-        x = (torch.from_numpy(large).to(device) / 255 - mean) / deviation
-        return Features(network(pixel_values=x.permute(0, 3, 1, 2)).pooler_output)
+        x = torch.from_numpy(large).to(device).permute(0, 3, 1, 2).float()
+        return Features(network(pixel_values=_as_imagenet(x)).pooler_output)
 
-    identity = f"dinov2-{network.config.hidden_size}-{weight_files.sha256(f'{path}/model.safetensors')[:8]}"
+    identity = f"dinov2-{network.config.hidden_size}-{weight_files.sha256(f'{path}/{weight_files.TENSORS}')[:8]}"
     return Extractor(identity, "fd_dinov2", network.config.hidden_size, 128 if device.type == "cuda" else 8, run)
+
+
+def _resnet(path: str, device: torch.device) -> Extractor:
+    """Learnt features that a CPU can afford: ResNet-18's last layer, on images resized to 64×64."""
+    from torchvision.models import resnet18
+
+    network, file = resnet18().eval(), f"{path}/{weight_files.TENSORS}"
+    try:
+        network.load_state_dict(read_tensors(file))
+    except RuntimeError as error:
+        raise TcmError(f"{file}: not weights of a ResNet-18") from error
+    network.fc = torch.nn.Identity()
+    _fold_norms(network)
+    network = network.to(device, memory_format=torch.channels_last)
+
+    def run(images: np.ndarray) -> Features:
+        x = torch.from_numpy(images).to(device).permute(0, 3, 1, 2).float()
+        return Features(network(_as_imagenet(F.interpolate(x, 64, mode="bilinear", antialias=True))))
+
+    return Extractor(
+        f"resnet-{weight_files.sha256(file)[:8]}", "fd_resnet", 512, 512 if device.type == "cuda" else 32, run
+    )
 
 
 _EXTRACTORS: dict[str, Callable[[Any, torch.device], Extractor]] = {
     "random": _random,
     "inception": _inception,
     "dinov2": _dinov2,
+    "resnet": _resnet,
 }
 
 

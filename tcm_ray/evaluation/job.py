@@ -34,6 +34,7 @@ class Evaluation:
     dfid_times: tuple[float, ...] = ()
     search_mid_time: bool = False
     precision: SamplingPrecision = "float32"
+    compile: bool = False
 
     def run(self, team: Team, on_progress: Callable[[str, int, int], None] = lambda *told: None) -> Score:
         keep_freed_memory()
@@ -44,7 +45,7 @@ class Evaluation:
         if not self.is_model:
             shards = Shards(self.subject)
             return scorer.of_images(lambda start, stop: shards.rows(start, stop).images, self.samples)
-        generator = Generator.load(self.subject, team.device, self.precision)
+        generator = Generator.load(self.subject, team.device, self.precision, self.compile)
         extras: Score = {}
         if self.search_mid_time:
             extras["mid_time_search"] = self._search(generator, Scorer(real, extractors[:1], team, False, on_progress))

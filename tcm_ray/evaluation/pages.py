@@ -14,6 +14,7 @@ METRIC_TITLES = {
     "fid": "FID",
     "fd_inception": "Fréchet distance in Inception with non-standard weights",
     "fd_dinov2": "FD-DINOv2",
+    "fd_resnet": "Fréchet distance in ResNet-18",
     "fd_random": "Fréchet distance in random features",
 }
 

@@ -79,7 +79,7 @@ class Scorer:
         shards = self.real
         assert isinstance(shards, Shards)
 
-        @torch.inference_mode()
+        @torch.no_grad()
         def denoised(start: int, stop: int) -> np.ndarray:
             real = shards.rows(start, stop)
             noise, _ = generator.randomness([Order(first_seed + row, 1, 0) for row in range(start, stop)])

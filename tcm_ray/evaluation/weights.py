@@ -16,8 +16,12 @@ INCEPTION_URL = (
     "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/weights-inception-2015-12-05-6726825d.pth"
 )
 INCEPTION_SHA256 = "6726825d0af5f729cebd5821db510b11b1cfad8faad88a03f1befd49fb9129b2"
-DINOV2 = "facebook/dinov2-large"
-_DINOV2_FILES = ("config.json", "model.safetensors")
+TENSORS = "model.safetensors"
+# The usual model on the Hugging Face hub, and the files that are needed of it.
+_ON_THE_HUB = {
+    "dinov2": ("facebook/dinov2-large", ("config.json", TENSORS)),
+    "resnet": ("timm/resnet18.a1_in1k", (TENSORS,)),
+}
 
 
 def sha256(path: str | Path) -> str:
@@ -25,25 +29,31 @@ def sha256(path: str | Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def is_location(weights: str) -> bool:
+def _is_location(weights: str) -> bool:
     """As opposed to the name of a model on the Hugging Face hub."""
     return storage.is_remote(weights) or Path(weights).expanduser().exists()
 
 
+def anchored(weights: str | None) -> str | None:
+    """The same weights from any working directory."""
+    return storage.absolute(weights) if weights and _is_location(weights) else weights
+
+
 def locate(features: FeatureName, weights: str | None) -> str | None:
-    """A path on this node: Inception's file, or DINOv2's folder. What is remote is fetched once."""
+    """A path on this node: Inception's file, or another's folder. What is remote is fetched once."""
     if features == "random":
         return None
     if features == "inception":
         return _on_this_node(storage.absolute(weights)) if weights else _download_inception()
-    if importlib.util.find_spec("transformers") is None:
+    if features == "dinov2" and importlib.util.find_spec("transformers") is None:
         raise TcmError("DINOv2 features need the dinov2 extra: pip install transformers")
-    if weights and is_location(weights):
+    usual, files = _ON_THE_HUB[features]
+    if weights and _is_location(weights):
         folder = storage.absolute(weights)
-        version = storage.revision(storage.join(folder, _DINOV2_FILES[-1]))
-        paths = [_on_this_node(storage.join(folder, name), version) for name in _DINOV2_FILES]
+        version = storage.revision(storage.join(folder, TENSORS))
+        paths = [_on_this_node(storage.join(folder, name), version) for name in files]
         return storage.parent(paths[0])
-    return _download_dinov2(weights or DINOV2)
+    return _download_from_hub(weights or usual, files)
 
 
 def _on_this_node(location: str, version: str | None = None) -> str:
@@ -80,14 +90,14 @@ def _download_inception() -> str:
     return str(path)
 
 
-def _download_dinov2(name: str) -> str:
+def _download_from_hub(name: str, files: tuple[str, ...]) -> str:
     from huggingface_hub import hf_hub_download
 
     try:
-        paths = [hf_hub_download(name, file) for file in _DINOV2_FILES]
+        paths = [hf_hub_download(name, file) for file in files]
     except Exception as error:  # the hub's errors share no base class
         raise TcmError(
             f"{name} could not be fetched from Hugging Face ({type(error).__name__}); pass --feature-weights with a "
-            f"folder that holds {' and '.join(_DINOV2_FILES)}, or choose another metric with --features random"
+            f"folder that holds {' and '.join(files)}, or choose another metric with --features random"
         ) from error
     return storage.parent(paths[0])

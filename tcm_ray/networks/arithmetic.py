@@ -17,7 +17,10 @@ Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # of input, weight 
 
 
 def _plus_bias(result: Tensor, bias: Tensor | None) -> Tensor:
-    return result if bias is None else result.add_(bias.reshape(-1, *[1] * (result.ndim - 2)))
+    """Added as if by row, so that its gradient starts from sums over pixels, which other gradients need too."""
+    if bias is None:
+        return result
+    return result.add_(bias.reshape(-1, *[1] * (result.ndim - 2)).expand(result.shape[0], *[-1] * (result.ndim - 1)))
 
 
 class Exact:

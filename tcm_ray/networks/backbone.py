@@ -13,6 +13,8 @@ from tcm_ray.networks.arithmetic import Exact, arithmetic_for
 from tcm_ray.networks.layers import Layer, UnitLayer
 from tcm_ray.networks.spec import BackboneSpec
 
+Advance = Callable[..., list[Tensor]]  # `advance`, or a compiled form of it
+
 
 class Context(NamedTuple):
     embedding: Tensor
@@ -141,7 +143,7 @@ def walk(
     labels: Tensor | None,
     masks: tuple[Dropout, Tensor] | None = None,
     precision: str = "float32",
-    advance: Callable[..., list[Tensor]] = advance,
+    advance: Advance = advance,
 ) -> list[Tensor]:
     """F for one pass or two. Only the first carries gradients. `masks` is the dropout and each row's key."""
     embeddings = [passes[0].network.embed(passes[0].noise_label, labels)]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tcm_ray.networks import layers
 from tcm_ray.networks.backbone import Block, Context
-from tcm_ray.networks.layers import Layer, group_norm
+from tcm_ray.networks.layers import GroupNorm, Layer
 from tcm_ray.networks.spec import BackboneSpec
 from tcm_ray.networks.unet import Place, ResidualBlock, UNet
 
@@ -30,14 +30,14 @@ class _Block(ResidualBlock):
     def __init__(self, place: Place, embedding: int) -> None:
         super().__init__(place)
         inputs, outputs = place.inputs, place.outputs
-        self.norm0 = group_norm(inputs)
+        self.norm0 = GroupNorm(inputs)
         self.conv0 = Layer(inputs, outputs, 3, enlarge=place.resample == "up")
         self.affine = Layer(embedding, outputs)
-        self.norm1 = group_norm(outputs)
+        self.norm1 = GroupNorm(outputs)
         self.conv1 = Layer(outputs, outputs, 3, gain=_NEARLY_ZERO)
         self.skip = Layer(inputs, outputs, 1) if inputs != outputs or place.resample else None
         if place.attends:
-            self.norm2 = group_norm(outputs)
+            self.norm2 = GroupNorm(outputs)
             self.qkv = Layer(outputs, 3 * outputs, 1, gain=math.sqrt(0.2))
             self.proj = Layer(outputs, outputs, 1, gain=_NEARLY_ZERO)
 
@@ -62,7 +62,7 @@ class _Block(ResidualBlock):
 class _Head(Block):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.norm = group_norm(inputs)
+        self.norm = GroupNorm(inputs)
         self.conv = Layer(inputs, outputs, 3, gain=_NEARLY_ZERO)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:

@@ -93,7 +93,8 @@ class UnitLayer(Layer):
     def measure(self, renormalise: bool) -> None:
         if renormalise:
             self.weight.div_(_UNIT_EPSILON + self._root_mean_square())
-        self.scale = 1 / ((_UNIT_EPSILON + self._root_mean_square()) * math.sqrt(self.fan_in))
+        scale = 1 / ((_UNIT_EPSILON + self._root_mean_square()) * math.sqrt(self.fan_in))
+        self.scale = self.scale.copy_(scale) if len(self.scale) else scale  # a CUDA graph holds its address
 
     def project_gradient(self) -> None:
         gradient, size = self.weight.grad, self._root_mean_square()
@@ -102,8 +103,22 @@ class UnitLayer(Layer):
         gradient.addcmul_(self.weight, along / (size * (_UNIT_EPSILON + size)).clamp_min(1e-30), value=-1)
 
 
-def group_norm(channels: int) -> nn.GroupNorm:
-    return nn.GroupNorm(min(32, channels // 4), channels, eps=1e-6)
+class GroupNorm(nn.GroupNorm):
+    def __init__(self, channels: int) -> None:
+        super().__init__(min(32, channels // 4), channels, eps=1e-6)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """The compiler's own expansion reads channels-last memory in scraps, so it gets sums by channel instead."""
+        if not torch.compiler.is_dynamo_compiling():
+            return super().forward(x)
+        origin = x[:, :, :1, :1].detach()  # sums about a value of the channel's own do not cancel
+        offset, square = (x - origin).mean((2, 3)), (x - origin).square().mean((2, 3))
+        groups = (self.num_groups, -1)
+        means, variances = (origin.flatten(1) + offset).unflatten(1, groups), (square - offset**2).unflatten(1, groups)
+        mean = means.mean(2, keepdim=True)
+        scale = ((variances + (means - mean) ** 2).mean(2, keepdim=True) + self.eps).rsqrt() * self.weight.view(groups)
+        shift = self.bias.view(groups) - mean * scale
+        return x * scale.flatten(1)[:, :, None, None] + shift.flatten(1)[:, :, None, None]
 
 
 def shrink(x: Tensor) -> Tensor:

@@ -1,8 +1,7 @@
 """A stage's loss on one micro-batch."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from tcm_ray.config import Config
 from tcm_ray.method import objectives
 from tcm_ray.method.preconditioning import backbone_inputs, denoise, denoised
-from tcm_ray.networks.backbone import Backbone, Dropout, Pass, advance, walk
-from tcm_ray.networks.compiling import compiled_advance
+from tcm_ray.networks.backbone import Advance, Backbone, Dropout, Pass, advance, walk
 
 
 class Rows(NamedTuple):
@@ -30,16 +28,12 @@ class Rows(NamedTuple):
 class RowLosses(nn.Module):
     """The module that DDP wraps. `frozen` is stage 2's teacher, or the diffusion model that stage 1 distils."""
 
-    def __init__(
-        self, config: Config, student: Backbone, frozen: Backbone | None, precision: str, compiled: bool = False
-    ) -> None:
+    def __init__(self, config: Config, student: Backbone, frozen: Backbone | None, precision: str) -> None:
         super().__init__()
         self.config, self.student, self.precision = config, student, precision
         self._frozen = [frozen] if frozen else []  # in a list, where DDP does not look
         self.dropout = Dropout.of(student, config.dropout, config.dropout_up_to, next(student.parameters()).device)
-        self.advance: Callable[..., Any] = compiled_advance() if compiled else advance
-        if config.recompute:
-            self.advance = functools.partial(checkpoint, self.advance, use_reentrant=False, preserve_rng_state=False)
+        self.advance: Advance = advance
 
     def forward(self, rows: Rows, teacher: bool = False) -> Tensor:
         if self.config.stage == "pretrain":
@@ -64,5 +58,8 @@ class RowLosses(nn.Module):
 
     def _denoise(self, rows: Rows, calls: list[tuple[Backbone, Tensor, Tensor]]) -> list[Tensor]:
         passes = [Pass(network, *backbone_inputs(x, t)) for network, x, t in calls]
-        outputs = walk(passes, rows.labels, (self.dropout, rows.keys), self.precision, self.advance)
+        advance = self.advance
+        if self.config.recompute:
+            advance = functools.partial(checkpoint, advance, use_reentrant=False, preserve_rng_state=False)
+        outputs = walk(passes, rows.labels, (self.dropout, rows.keys), self.precision, advance)
         return [denoised(x, t, output) for (_, x, t), output in zip(calls, outputs, strict=True)]

@@ -9,10 +9,13 @@ import torch
 from tcm_ray.config import Config
 from tcm_ray.errors import TcmError
 from tcm_ray.networks.backbone import Backbone
+from tcm_ray.team import Team
 
 _SHARD_ABOVE_PARAMETERS = 200_000_000
 _CPU_ACTIVATION_BYTES = 1 << 30  # larger passes are no faster on a CPU
 _USABLE_SHARE = 0.85
+_REPLAYED_SHARE = 0.2  # of a card; larger passes keep it busy as they are, and recording takes their memory twice
+_COMPILE_ABOVE_BYTES = 5e13  # of activations over a stage: about ten minutes of an H100, uncompiled
 # Floats held for the backward pass for each element of a block's output, with the target pass beside it.
 _FLOATS_KEPT = {"ddpmpp": 13, "edm2": 14, "mlp": 10}
 _FLOATS_KEPT_RECOMPUTING = 4
@@ -75,3 +78,19 @@ def choose_micro_batch(config: Config, network: Backbone, device: torch.device, 
             "use more workers with --shard-state True, or try anyway with --micro-batch 1 --recompute"
         )
     return min(rows, config.batch, rows if on_gpu else max(_CPU_ACTIVATION_BYTES // memory.per_row, 4))
+
+
+def compiles(config: Config, network: Backbone, team: Team) -> bool:
+    """On a GPU, where the stage is long enough to pay for it."""
+    if config.compile is not None:
+        return config.compile
+    activations = Memory.estimate(config, network, team.size).per_row * config.batch * config.max_steps / team.size
+    return team.device.type == "cuda" and activations > _COMPILE_ABOVE_BYTES
+
+
+def replays(config: Config, network: Backbone, team: Team, micro_batch: int) -> bool:
+    """Whether passes become CUDA graphs. DDP's hooks and recomputing need Python in the backward pass."""
+    if team.device.type != "cuda" or team.size > 1 or config.recompute:
+        return False
+    capacity = torch.cuda.get_device_properties(team.device).total_memory
+    return Memory.estimate(config, network, 1).per_row * micro_batch < _REPLAYED_SHARE * capacity

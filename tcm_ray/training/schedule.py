@@ -7,11 +7,11 @@ from tcm_ray import model_folder, settings, storage
 from tcm_ray.config import STAGES, Config, RunSettings, field_names
 from tcm_ray.console import say
 from tcm_ray.data import manifest, named
-from tcm_ray.data.parallel import Pool
 from tcm_ray.data.shards import Shards
 from tcm_ray.documents import Document
 from tcm_ray.errors import TcmError
 from tcm_ray.evaluation import records
+from tcm_ray.parallel import Pool
 from tcm_ray.settings import ConfigFile, Layers
 from tcm_ray.training import commits
 from tcm_ray.training.plan import FINISHED, SETTINGS, Plan, finished_steps, make_plan, previous_folder

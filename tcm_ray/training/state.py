@@ -53,12 +53,16 @@ class State:
         return schedules.learning_rate(total_step, config.learning_rate, config.decay_from, config.warmup)
 
     @torch.no_grad()
-    def update(self, step: int, total_step: int) -> Tensor:
-        """Applies the gradients, unless they are not finite. Returns their norm; nothing here waits for the device."""
+    def update(self, step: int, total_step: int, keep_gradients: bool) -> Tensor:
+        """Applies the gradients, unless they are not finite. Returns their norm; nothing here waits for the device.
+
+        DDP's buckets and CUDA graphs need `keep_gradients`, which clears them where they are.
+        """
         config = self.config
         for layer in self._unit_layers:
             layer.project_gradient()
-        norm = torch.nn.utils.get_total_norm([w.grad for w in self.weights.values() if w.grad is not None])
+        gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients)
         norm, overflowed = norm / self.loss_scale, ~norm.isfinite()
         factor, epsilon = (
             schedules.radam_as_adam(step, config.beta2, _EPSILON) if config.optimizer == "radam" else (1, _EPSILON)
@@ -75,8 +79,10 @@ class State:
             decay = schedules.power_average_decay(total_step, rate) if config.average == "power" else rate
             if self.own:
                 torch._foreach_lerp_(list(average.values()), list(self.own.values()), 1 - decay)
-        # Under DDP the gradients are views of its buckets, and should stay so.
-        self.network.zero_grad(set_to_none=self.team.size == 1)
+        if keep_gradients:
+            torch._foreach_zero_(gradients)
+        else:
+            self.network.zero_grad()
         return norm
 
     def _share(self, tensors: Mapping[str, Tensor]) -> None:

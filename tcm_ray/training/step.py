@@ -14,12 +14,16 @@ from tcm_ray.data.loader import Batch
 from tcm_ray.hardware import keep_freed_memory, turn_off_tf32
 from tcm_ray.method import schedules
 from tcm_ray.method.preconditioning import from_pixels
-from tcm_ray.networks.backbone import Backbone
+from tcm_ray.networks import compiling
+from tcm_ray.networks.backbone import Advance, Backbone
 from tcm_ray.team import Team
 from tcm_ray.training import resources
 from tcm_ray.training.draws import Draws, draw
 from tcm_ray.training.losses import RowLosses, Rows
+from tcm_ray.training.replay import Replay
 from tcm_ray.training.state import State
+
+_GPU_ROW_UNIT = 8  # each new shape costs cuDNN a search, and a CUDA graph a recording
 
 
 class Outcome(NamedTuple):
@@ -52,14 +56,32 @@ class Stepper:
         student = student.to(team.device)
         frozen = frozen.to(team.device).fold() if frozen else None
         self.state = State(config, student, team, resources.shards_state(config, student), self.precision == "float16")
-        compiled = team.device.type == "cuda" if config.compile is None else config.compile
-        self.losses = RowLosses(config, student, frozen, self.precision, compiled)
+        self.losses = RowLosses(config, student, frozen, self.precision)
+        self._noise = torch.Generator(team.device)
+        self._row_unit = _GPU_ROW_UNIT if team.device.type == "cuda" and self.micro_batch >= _GPU_ROW_UNIT else 1
+        if resources.compiles(config, student, team):
+            self._compile()
+        self._replay = Replay(self.losses) if resources.replays(config, student, team, self.micro_batch) else None
         self._parallel = None
         if team.size > 1:  # every member builds the same weights, so there is nothing to send at the start
             self._parallel = DistributedDataParallel(
                 self.losses, broadcast_buffers=False, gradient_as_bucket_view=True, init_sync=False
             )
-        self._noise = torch.Generator(team.device)
+
+    def _compile(self) -> None:
+        config, places = self.config, np.zeros(compiling.REHEARSAL_ROWS, np.int64)
+        channels, *sides = self.losses.student.spec.image_shape
+        batch = Batch(places, np.zeros((len(places), *sides, channels), np.uint8), places)
+        rows = self.rows(batch, draw(config, 0, config.gap_min, places), places)
+
+        def rehearse(advance: Advance) -> None:
+            self.losses.advance = advance
+            for teacher in (False, True)[: 1 + (config.stage == "stage2")]:
+                self.losses(rows, teacher)
+
+        if self.team.size == 1:  # the members of a larger team have the cores' use between them
+            compiling.compile_ahead(rehearse, self.micro_batch, self.team.device)
+        self.losses.advance = compiling.compiled_advance()
 
     def gap(self, step: int) -> float:
         config = self.config
@@ -73,23 +95,24 @@ class Stepper:
             images = np.zeros((1, *batch.images.shape[1:]), np.uint8)
             batch = Batch(np.zeros(1, np.int64), images, np.zeros(1, np.int64))
         draws = draw(self.config, self.first_step + step, self.gap(step), batch.rows)
-        order = np.argsort(~draws.teacher, kind="stable")
-        rows = self.rows(batch, draws, order)
-        # DDP averages over workers, whatever their numbers of rows.
-        weights = self._on_device(draws.weights[order] * (0 if idle else self.team.size)) * self.state.loss_scale
-        parts = micro_batches(int(draws.teacher.sum()), len(order), self.micro_batch)
-        row_losses = []
-        for part, teacher in parts:
-            communicate = self._parallel is None or part is parts[-1][0]
-            with contextlib.nullcontext() if communicate else self._parallel.no_sync():  # type: ignore[union-attr]
-                losses = (self._parallel or self.losses)(rows.cut(part), teacher)
-                losses.backward(weights[part])
-            row_losses.append(losses.detach())
-        norm = self.state.update(step, self.first_step + step)
-        real = order[: 0 if idle else None]
-        return Outcome(
-            torch.cat(row_losses)[: len(real)], draws.t[real], draws.boundary[real], draws.weights[real], norm
-        )
+        order, parts = micro_batches(draws.teacher, self.micro_batch, self._row_unit)
+        rows, (_, real) = self.rows(batch, draws, order), np.unique(order, return_index=True)
+        weights = np.zeros(len(order), np.float32)
+        weights[real] = draws.weights * (0 if idle else self.team.size)  # DDP averages over workers, not rows
+        scaled = self._on_device(weights) * self.state.loss_scale
+        losses = [self._pass(rows.cut(part), teacher, scaled[part], part is parts[-1][0]) for part, teacher in parts]
+        norm = self.state.update(step, self.first_step + step, keep_gradients=bool(self._replay or self._parallel))
+        own = slice(0 if idle else None)
+        row_losses = torch.cat(losses)[self._on_device(real[own])]
+        return Outcome(row_losses, draws.t[own], draws.boundary[own], draws.weights[own], norm)
+
+    def _pass(self, rows: Rows, teacher: bool, weights: Tensor, last: bool) -> Tensor:
+        if self._replay:
+            return self._replay(rows, teacher, weights)
+        with self._parallel.no_sync() if self._parallel and not last else contextlib.nullcontext():
+            losses = (self._parallel or self.losses)(rows, teacher)
+            losses.backward(weights)
+        return losses.detach()
 
     def rows(self, batch: Batch, draws: Draws, order: np.ndarray) -> Rows:
         places, pixels, labels, t, r, keys = (self._on_device(a[order]) for a in (*batch, draws.t, draws.r, draws.keys))
@@ -103,11 +126,18 @@ class Stepper:
         return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
-def micro_batches(teacher_rows: int, rows: int, limit: int) -> list[tuple[slice, bool]]:
-    """Even slices of at most `limit` rows, each with one kind of target: teacher rows first, then the others."""
-    parts = []
-    for start, count, teacher in ((0, teacher_rows, True), (teacher_rows, rows - teacher_rows, False)):
-        pieces = math.ceil(count / limit)
+def micro_batches(teacher: np.ndarray, limit: int, unit: int = 1) -> tuple[np.ndarray, list[tuple[slice, bool]]]:
+    """An order of the rows, and even slices of it of at most `limit` rows, each with one kind of target.
+
+    Rows are repeated where a slice would not be a multiple of `unit`.
+    """
+    order, parts = np.empty(0, np.int64), []
+    for kind in (True, False):
+        rows = np.flatnonzero(teacher == kind)
+        units = math.ceil(len(rows) / unit)
+        pieces = math.ceil(units / (limit // unit))
         for piece in range(pieces):
-            parts.append((slice(start + count * piece // pieces, start + count * (piece + 1) // pieces), teacher))
-    return parts
+            start, stop = (len(order) + unit * (units * edge // pieces) for edge in (piece, piece + 1))
+            parts.append((slice(start, stop), kind))
+        order = np.concatenate([order, np.resize(rows, units * unit)])
+    return order, parts

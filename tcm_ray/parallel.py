@@ -55,11 +55,12 @@ def _follow_parent() -> None:
 
 
 @contextmanager
-def local_pool() -> Iterator[Pool]:
-    executor = ProcessPoolExecutor(cores(), multiprocessing.get_context("spawn"), _follow_parent)
+def local_pool(processes: int | None = None) -> Iterator[Pool]:
+    processes = processes or cores()
+    executor = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _follow_parent)
     try:
-        yield Pool(executor.submit, 2 * cores() + 1)
+        yield Pool(executor.submit, 2 * processes + 1)
     except BrokenProcessPool as error:
-        raise TcmError("a decoding process died; the machine may be out of memory") from error
+        raise TcmError("a helper process died; the machine may be out of memory") from error
     finally:
         executor.shutdown(cancel_futures=True)

@@ -1,0 +1,80 @@
+"""`tcm study`."""
+
+import contextlib
+import functools
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from annotated_types import Ge, Le
+
+from tcm_ray import settings, storage
+from tcm_ray.cli import train
+from tcm_ray.config import Count, FeatureName
+from tcm_ray.console import say
+from tcm_ray.errors import TcmError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(train.Options):
+    """Tests the paper's claims, into RUN/study. Run again, it resumes. Other options set stage 2's base config."""
+
+    repeats: Annotated[int, Ge(1), Le(20)] = 3
+    """Training seeds for the comparison of stage 2 with more of stage 1, from --seed up."""
+    other_widths: tuple[Count, ...] | None = None
+    """Widths at which that comparison is made again. By default half of --width."""
+    parts: tuple[Literal["ablations", "noise"], ...] = ("ablations", "noise")
+    """What follows the comparison."""
+    second_features: FeatureName = "resnet"
+    """A second feature space, which has no part in any choice."""
+    second_feature_weights: str | None = None
+    samples: Annotated[int, Ge(2), Le(1_000_000)] | None = None
+    """For each reported score. By default --eval-samples."""
+    at_once: Annotated[int, Ge(1), Le(256)] = 1
+    """With --no-ray, how many runs train side by side. Small networks make better use of cores that way."""
+
+
+def main(command: str, arguments: list[str]) -> None:
+    options, layers, base = train.resolve(Options, command, "stage2", arguments)
+    widths = (base.width, *((base.width // 2,) if options.other_widths is None else options.other_widths))
+    if base.init:
+        raise TcmError("a study trains its own starting models, one for each seed, so it cannot take --init")
+    if options.at_once > 1 and base.ray:
+        raise TcmError("--at-once needs --no-ray; on Ray, each run has all the --workers in turn")
+    if options.second_features == base.features:
+        raise TcmError(f"--second-features must differ from --features, which is {base.features}")
+    if options.dry_run:
+        train.dry_run(layers, base)
+        lineages = options.repeats * len(set(widths))
+        print(f"# study: each earlier stage {lineages} times, and stage 2's cost about {2 * lineages + 30} times")
+        return
+    from tcm_ray.cluster import connection
+    from tcm_ray.evaluation import records, weights
+    from tcm_ray.training import lease, plan, schedule
+
+    schedule.prepared_folder(base)
+    second_weights = weights.anchored(options.second_feature_weights)
+    weights.locate(base.features, base.feature_weights)
+    weights.locate(options.second_features, second_weights)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(lease.hold(base.run))
+        if base.ray:
+            stack.enter_context(connection.connected(base.workers or 1))
+        shards = schedule.ready_data(base, functools.partial(connection.decoding_pool, base.ray))
+        base = settings.changed(base, data=shards.folder)
+        for width in widths:
+            plan.new_backbone(settings.changed(base, width=width), shards.manifest.size, shards.manifest.channels, 0)
+        from tcm_ray.study import design, report, runners, tasks
+
+        runner: design.Runner = functools.partial(runners.in_turn, base)
+        if options.at_once > 1:
+            runner = stack.enter_context(runners.side_by_side(options.at_once))
+        scoring = tasks.Scoring(base, options.second_features, second_weights, options.samples or base.eval_samples)
+        seeds = range(base.seed, base.seed + options.repeats)
+        study = design.Study(layers, base, list(dict.fromkeys(widths)), seeds, scoring, runner)
+        if options.restart:
+            storage.remove(study.folder)
+        parts = {"ablations": study.ablate, "noise": study.explain_noise}
+        for part in (study.compare, *(parts[name] for name in options.parts)):
+            part()
+            report.publish(study)
+    say(f"{study.folder} has {records.REPORT} and {report.TABLES}")

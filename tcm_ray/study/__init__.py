@@ -1,0 +1,1 @@
+"""`tcm study`: the paper's claims, tested on any preset and data."""
