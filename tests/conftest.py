@@ -81,6 +81,23 @@ def inception_weights(tmp_path_factory):
     return write_random_inception(str(tmp_path_factory.mktemp("inception") / "random.pth"))
 
 
+@pytest.fixture(scope="session")
+def resnet_weights(tmp_path_factory):
+    """Random ones, with batch norms that matter."""
+    import torch
+    from torchvision.models import resnet18
+
+    from tcm_ray.model_folder import write_tensors
+
+    torch.manual_seed(0)
+    folder, tensors = tmp_path_factory.mktemp("resnet"), resnet18().state_dict()
+    for tensor in tensors.values():
+        if tensor.ndim == 1:
+            tensor += 0.2 * torch.rand_like(tensor)
+    write_tensors(f"{folder}/model.safetensors", tensors)
+    return str(folder)
+
+
 @pytest.fixture
 def tcm(capsys):
     """Runs a command in this process, and returns what it printed."""

@@ -9,6 +9,8 @@ import pytest
 import scipy.linalg
 import torch
 import torch_fidelity
+import torchvision
+import torchvision.transforms.functional as transforms
 from conftest import USERS_CACHE
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,7 +18,7 @@ from PIL import Image, ImageFilter
 from sklearn.datasets import load_sample_images
 from support import INPUTS, image_file, make_shards, noise_images, write_files
 
-from tcm_ray import Generator, model_folder, storage
+from tcm_ray import Generator, TcmError, model_folder, storage
 from tcm_ray.benchmarks.evaluate import Pixels
 from tcm_ray.data.shards import Shards
 from tcm_ray.evaluation import distances, neighbours, pages, reference, weights
@@ -88,7 +90,11 @@ def test_every_metric_agrees_with_torch_fidelity(standard, inception_weights, tc
 
 @pytest.mark.parametrize(
     ("name", "source", "count"),
-    [("random", None, 300), pytest.param("dinov2", "facebook/dinov2-small", 100, marks=pytest.mark.slow)],
+    [
+        ("random", None, 300),
+        pytest.param("resnet", None, 300, marks=pytest.mark.slow),
+        pytest.param("dinov2", "facebook/dinov2-small", 100, marks=pytest.mark.slow),
+    ],
 )
 def test_the_distance_grows_with_blur_and_noise(name, source, count):
     team = Team.alone()
@@ -104,6 +110,18 @@ def test_the_distance_grows_with_blur_and_noise(name, source, count):
         found = [halves, *(distances.frechet(statistics(images), target) for images in series)]
         print(name, np.round(found, 1))
         assert found == sorted(set(found))
+
+
+def test_resnet_features_are_torchvisions(resnet_weights, models):
+    images, network = photographs(4), torchvision.models.resnet18().eval()
+    network.load_state_dict(model_folder.read_tensors(f"{resnet_weights}/model.safetensors"))
+    network.fc = torch.nn.Identity()
+    x = transforms.resize(torch.tensor(images).permute(0, 3, 1, 2) / 255, [64, 64])
+    expected = network(transforms.normalize(x, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
+    found = extractor("resnet", resnet_weights, torch.device("cpu"))(images).vectors
+    assert (found - expected).norm() < 1e-4 * expected.norm()
+    with pytest.raises(TcmError, match="not weights of a ResNet-18"):
+        extractor("resnet", models["mlp"], torch.device("cpu"))
 
 
 def test_a_score_says_how_it_was_taken(tcm, models, shards):

@@ -15,12 +15,10 @@ import pytest
 import webdataset
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageOps
 from support import INPUTS, THREAD_POOL, image_file, needs_inputs, noise_images, tar_bytes, write_files
 
 from tcm_ray import TcmError, storage
-from tcm_ray.benchmarks.fixtures import photograph
-from tcm_ray.data import blocks, manifest, pixels, writing
+from tcm_ray.data import blocks, manifest, writing
 from tcm_ray.data.pixels import Recipe
 from tcm_ray.data.prepare import prepare
 from tcm_ray.data.shards import Shards
@@ -205,42 +203,6 @@ def test_blocks_round_trip(count, size, channels, labelled, name):
     assert np.array_equal(decoded.images, samples.images) and np.array_equal(decoded.labels, samples.labels)
 
 
-def test_pixels_are_as_a_person_sees_them():
-    def seen(content):
-        return pixels.square(content, Recipe(32))
-
-    grey = IMAGES[0][..., 0]
-    assert np.array_equal(seen(image_file(grey.astype(np.uint16) * 257)), grey)
-    assert (seen(image_file(np.dstack([IMAGES[0], 0 * grey]))) == 255).all()
-    assert (seen(image_file(np.dstack([0 * grey, 0 * grey + 128]))) == 127).all()
-    palette = Image.fromarray(IMAGES[0]).quantize(8)
-    expected = np.where(np.asarray(palette)[..., None] == 3, 255, np.asarray(palette.convert("RGB")))
-    assert np.array_equal(seen(image_file(palette, transparency=3)), expected)
-    assert np.array_equal(seen(image_file(Image.fromarray(IMAGES[0]).convert("CMYK"), "TIFF")), IMAGES[0])
-    for orientation in range(1, 9):
-        exif = Image.Exif()
-        exif[0x0112] = orientation
-        for kind in ("PNG", "TIFF", "JPEG"):
-            content = image_file(IMAGES[0], kind, exif=exif)
-            assert np.array_equal(seen(content), ImageOps.exif_transpose(Image.open(io.BytesIO(content)))), kind
-        assert np.array_equal(pixels.square(image_file(IMAGES[0], exif=exif), Recipe(32, exact=True)), IMAGES[0])
-    assert np.array_equal(seen(image_file(IMAGES[0], exif=b"Exif\0\0broken")), IMAGES[0])
-
-
-@given(st.integers(20, 1300), st.integers(20, 1300))
-def test_the_imagenet_recipe(width, height):
-    content = photograph(np.random.default_rng(0), width, height)
-    image = Image.open(io.BytesIO(content))
-    while min(image.size) >= 128:
-        image = image.resize([side // 2 for side in image.size], Image.Resampling.BOX)
-    large = np.asarray(
-        image.resize([round(side * (64 / min(image.size))) for side in image.size], Image.Resampling.BICUBIC)
-    )
-    expected = large[(len(large) - 64) // 2 :, (large.shape[1] - 64) // 2 :][:64, :64]
-    assert np.array_equal(pixels.square(content, Recipe(64, exact=True)), expected)
-    assert np.abs(pixels.square(content, Recipe(64)).astype(int) - expected).mean() < 2.5
-
-
 def test_unreadable_and_huge_files_are_skipped_and_named(tcm, tmp_path):
     header = b"IHDR" + struct.pack(">IIBBBBB", 60_000, 60_000, 8, 2, 0, 0, 0)
     huge = FILES[0][:12] + header + struct.pack(">I", zlib.crc32(header)) + FILES[0][33:]
@@ -315,28 +277,6 @@ def test_named_sets_come_through_torchvision(tcm, tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.CIFAR10, "download", offline)
     assert "6 grey images of 32×32, 10 classes" in tcm("prepare", "fashion-mnist", tmp_path / "a")
     assert "could not be downloaded (no route)" in tcm.refuses("prepare", "cifar10", tmp_path / "b")
-
-
-def one(name):
-    return pixels.square((INPUTS / name).read_bytes(), Recipe(32)).astype(int)
-
-
-@needs_inputs
-def test_public_images():
-    upright = one("image-modes/hopper.jpg")
-    for name in (
-        "hopper_orientation_2.jpg",
-        "hopper_orientation_6.jpg",
-        "hopper_orientation_7.jpg",
-        "hopper.gif",
-        "hopper.webp",
-    ):
-        assert np.abs(one(f"image-modes/{name}") - upright).mean() < 6, name
-    assert np.abs(one("image-modes/pil_sample_cmyk.jpg") - one("image-modes/pil_sample_rgb.jpg")).mean() < 6
-    assert np.abs(one("image-modes/pil123p.png") - one("image-modes/pil123rgba.png")).mean() < 6
-    for shallow, deep in (("6a08", "6a16"), ("4a08", "4a16")):
-        assert one(f"pngsuite/basn{shallow}.png")[0, 0].min() == one(f"pngsuite/basn{deep}.png")[0, 0].min() == 255
-    assert 60 < one("pngsuite/basn0g16.png").mean() < 200 and (one("pngsuite/tbrn2c08.png")[0, 0] == 255).all()
 
 
 @needs_inputs

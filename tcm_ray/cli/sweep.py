@@ -1,5 +1,6 @@
 """`tcm sweep`."""
 
+import contextlib
 import json
 import math
 from dataclasses import dataclass
@@ -81,7 +82,6 @@ def main(command: str, arguments: list[str]) -> None:
 def _sweep(options: Options, layers: Layers, earlier: list[Config], plan: Plan, searched: space.Space) -> None:
     from tcm_ray.cluster import connection, launch
     from tcm_ray.sweep import result
-    from tcm_ray.training import schedule
     from tcm_ray.training.events import stop_on_signals
 
     base = settings.changed(plan.config, init=starting_model(plan.config))
@@ -95,14 +95,12 @@ def _sweep(options: Options, layers: Layers, earlier: list[Config], plan: Plan, 
         "search": options.search,
     }
     shape |= {"max_steps": base.max_steps, "eval_every": base.eval_every}
-    if not earlier:  # refused before Ray starts
-        ledger.claim(json.loads(json.dumps(plan.identity() | shape)))
-    with connection.connected(base.workers or 1):
+    with contextlib.ExitStack() as cluster:
         if earlier:
-            for stage in earlier:
-                schedule.record_settings(stage, layers.preset_name)
-            launch.train(earlier)
-            ledger.claim(json.loads(json.dumps(plan.identity() | shape)))
+            cluster.enter_context(connection.connected(base.workers or 1))
+            launch.train(earlier, layers.preset_name)
+        ledger.claim(json.loads(json.dumps(plan.identity() | shape)))  # if it can, this refuses before Ray starts
+        cluster.enter_context(connection.connected(base.workers or 1))
         if ledger.history.starting_score is None:  # this also computes the reference that all trials share
             metric, (score,) = launch.score_models(base, [base.init or ""])
             ledger.update(metric=metric, starting_score=score)
@@ -118,7 +116,6 @@ def _sweep(options: Options, layers: Layers, earlier: list[Config], plan: Plan, 
             _, scores = launch.score_models(base, models, result.FRESH_SEEDS)
             ledger.update(rescored=dict(zip(numbers, scores, strict=True)))
     winner, fresh = result.publish(ledger, base, searched.ranges, layers.preset_name), ledger.history.rescored
-    point = ", ".join(f"{name} {value}" for name, value in winner.point.items())
     beside = f"{fresh[0]:.4g}" if 0 in fresh else "diverged"
-    say(f"winner: trial {winner.number} ({point}), {ledger.history.metric} {fresh[winner.number]:.4g} on fresh seeds")
+    say(f"winner: {winner}, {ledger.history.metric} {fresh[winner.number]:.4g} on fresh seeds")
     say(f"base settings: {beside}\n{ledger.folder} has best/generator, best/config.yaml, trials.csv and report.html")

@@ -90,9 +90,7 @@ def main(command: str, arguments: list[str]) -> None:
         if (finished_steps(config.folder) or 0) >= config.max_steps:
             say(f"{config.stage}: finished already; raise --max-steps to go on")
         else:
-            for stage in configs:
-                schedule.record_settings(stage, layers.preset_name)
-            launch.train(configs)
+            launch.train(configs, layers.preset_name)
     generator = storage.join(config.folder, records.GENERATOR)
     step = (model_folder.read_info(generator).score or {}).get("stage_step")
     say(f"report: {storage.join(config.run, records.REPORT)}\nbest generator (step {step}): {generator}")

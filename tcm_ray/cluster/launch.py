@@ -12,6 +12,7 @@ from tcm_ray.cluster.connection import connected
 from tcm_ray.config import Config
 from tcm_ray.data import manifest
 from tcm_ray.evaluation.report import write_report
+from tcm_ray.training import schedule
 from tcm_ray.training.events import Channel, Display, Event, Finished, Logged, stop_on_signals
 from tcm_ray.training.plan import SETTINGS
 
@@ -81,8 +82,10 @@ def run_on_team(
         return team_job.run(function, request, channel, paths, max_failures)
 
 
-def train(configs: Sequence[Config]) -> None:
+def train(configs: Sequence[Config], preset: str) -> None:
     """All the stages share one set of workers."""
+    for config in configs:
+        schedule.record_settings(config, preset)
     last = configs[-1]
     with recording(storage.name(last.run)) as hear:
         function = functools.partial(train_function, configs)

@@ -153,9 +153,8 @@ class _Referee(ASHAScheduler):
     def _settle(self, trial: Trial) -> None:
         self._ledger.record(trial)
         if trial.state != "running":
-            point = ", ".join(f"{name} {value}" for name, value in trial.point.items())
             score = f", {self._ledger.history.metric} {trial.best:.4g}" if trial.best < math.inf else ""
-            say(f"trial {trial.number} ({point}): {trial.state} at step {trial.steps:,}{score}")
+            say(f"{trial}: {trial.state} at step {trial.steps:,}{score}")
 
 
 class _Until(tune.Stopper):

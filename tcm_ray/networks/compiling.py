@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from tcm_ray.hardware import turn_off_tf32
 from tcm_ray.networks.backbone import Advance, Block, advance
-from tcm_ray.parallel import cores, local_pool
+from tcm_ray.parallel import cores
 
 REHEARSAL_ROWS = 2
 _EXERCISE_ELEMENTS = 1 << 25  # in a block's input: enough for kernels to be tuned as for a full pass
@@ -64,20 +64,21 @@ def compile_ahead(rehearse: Callable[[Advance], object], rows: int, device: torc
         helpers = min(helpers, torch.cuda.mem_get_info(device)[0] // _HELPER_BYTES - 1)
     if min(helpers, len(new)) < 2:
         return
-    with local_pool(min(helpers, len(new))) as pool:
-        jobs = [pool.submit(_help, call, rows, device, torch.get_num_threads()) for call in new]
-        for call, job in zip(new, jobs, strict=True):
-            job.result()
-            _exercise(call, rows, device)
+    import joblib  # whose processes, unlike multiprocessing's, do not run the caller's script again
+
+    pool = joblib.Parallel(min(helpers, len(new)), return_as="generator_unordered", batch_size=1, idle_worker_timeout=5)
+    for call in pool(joblib.delayed(_help)(call, rows, device, torch.get_num_threads()) for call in new):
+        _exercise(call, rows, device)
 
 
-def _help(call: bytes, rows: int, device: torch.device, threads: int) -> None:
+def _help(call: bytes, rows: int, device: torch.device, threads: int) -> bytes:
     import torch._inductor.config
 
     torch._inductor.config.compile_threads = 1
     torch.set_num_threads(threads)  # this and TF32 are in the cache's key
     turn_off_tf32()
     _exercise(call, rows, device)
+    return call
 
 
 def _exercise(call: bytes, rows: int, device: torch.device) -> None:

@@ -24,6 +24,9 @@ class Trial(Record):
     def best(self) -> float:
         return math.inf if self.state == "diverged" else min(self.scores.values(), default=math.inf)
 
+    def __str__(self) -> str:
+        return f"trial {self.number} ({', '.join(f'{name} {value}' for name, value in self.point.items())})"
+
 
 class History(Document):
     identity: dict[str, Any]  # what must stay the same for the sweep to be resumed

@@ -19,8 +19,9 @@ class Replay:
 
     def __init__(self, losses: RowLosses) -> None:
         self._losses, self._weights = losses, list(losses.parameters())
-        for weight in self._weights:
-            weight.grad = torch.zeros_like(weight)
+        self._gradients = [torch.zeros_like(weight) for weight in self._weights]
+        for weight, gradient in zip(self._weights, self._gradients, strict=True):
+            weight.grad = gradient
         self._recordings: dict[tuple[int, bool], _Recording] = {}
         # No recording keeps anything from one replay to the next, so all can share their memory.
         self._memory, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
@@ -45,5 +46,5 @@ class Replay:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, self._memory, self._stream, capture_error_mode="thread_local"):
             row_losses, gradients = run()
-            torch._foreach_add_([weight.grad for weight in self._weights], gradients)  # type: ignore[arg-type]
+            torch._foreach_add_(self._gradients, gradients)
         return _Recording(graph, inputs, row_losses)
