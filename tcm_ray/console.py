@@ -10,7 +10,7 @@ _LOG_INTERVAL_SECONDS = 15
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    print(f"{message}\n", end="", file=sys.stderr, flush=True)  # in one write, since processes share the stream
 
 
 def duration(seconds: float) -> str:
