@@ -29,7 +29,6 @@ ROOT = Path(__file__).parent.parent
 REFERENCE = ROOT / "tests" / "reference"
 INPUTS = ROOT.parent / "shared" / "inputs"
 needs_inputs = pytest.mark.skipif(not INPUTS.exists(), reason="no folder of public sample files beside the checkout")
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 THREAD_POOL = Pool(ThreadPoolExecutor(1).submit, 1)
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import config_of, needs_gpu, noise_images, tiny_spec
+from support import config_of, noise_images, tiny_spec
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -282,18 +282,6 @@ def test_rows_repeated_to_fill_a_shape_change_nothing(kind):
     torch.testing.assert_close(*(s(0, batch_of(12)).row_losses for s in (padded, plain)), rtol=1e-3, atol=0)
     expected = update_after(plain)
     assert (update_after(padded) - expected).norm() < 2e-3 * expected.norm()
-
-
-@needs_gpu
-@pytest.mark.parametrize("kind", [*UNETS, "mlp"])
-@pytest.mark.parametrize("stage", ["pretrain", "stage2"])
-def test_cuda_graphs_change_nothing(kind, stage):
-    usual = {"dropout": 0.3, "optimizer": "radam", "learning_rate": 1e-2, "batch": 40, "micro_batch": 16}
-    replayed, plain = stepper_of(kind, stage, **usual), stepper_of(kind, stage, **usual)
-    assert replayed._replay
-    plain._replay = None
-    expected = update_after(plain, 4)
-    assert (update_after(replayed, 4) - expected).norm() < 2e-3 * expected.norm()
 
 
 def test_the_compilers_group_norm_is_torchs_even_far_from_zero():

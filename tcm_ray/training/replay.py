@@ -1,5 +1,6 @@
 """A micro-batch's forward and backward pass as a CUDA graph: one launch in place of thousands."""
 
+import gc
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ class Replay:
     """Adds a micro-batch's gradients to the weights'. Weights and gradients must stay where they are in memory."""
 
     def __init__(self, losses: RowLosses) -> None:
+        gc.collect()  # an earlier stage's graphs must not be freed while one is being recorded
         self._losses, self._weights = losses, list(losses.parameters())
         self._gradients = [torch.zeros_like(weight) for weight in self._weights]
         for weight, gradient in zip(self._weights, self._gradients, strict=True):
