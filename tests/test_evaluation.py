@@ -1,3 +1,5 @@
+import dataclasses
+import io
 import os
 import pickle
 import tarfile
@@ -35,7 +37,7 @@ def photographs(count, seed=0):
     if INPUTS.exists():
         with tarfile.open(INPUTS / "cifar10-jpeg/ship.tar.xz") as archive:
             members = [member for member in archive if member.isfile()][seed * count :][:count]
-            return np.stack([Image.open(archive.extractfile(member)) for member in members])
+            return np.stack([Image.open(io.BytesIO(archive.extractfile(member).read())) for member in members])
     places = zip(
         random.integers(0, 2, count), random.integers(0, 290, count), random.integers(0, 500, count), strict=True
     )
@@ -122,6 +124,24 @@ def test_resnet_features_are_torchvisions(resnet_weights, models):
     assert (found - expected).norm() < 1e-4 * expected.norm()
     with pytest.raises(TcmError, match="not weights of a ResNet-18"):
         extractor("resnet", models["mlp"], torch.device("cpu"))
+
+
+def test_rounded_features_have_their_own_statistics_and_are_not_fid(tcm, models, shards):
+    flags = ["evaluate", models["mlp"], "--data", shards, "--features", "random", "--samples", 300]
+    exact, rounded = tcm.json(*flags), tcm.json(*flags, "--feature-precision", "bfloat16")
+    assert rounded["extractor"] == "random-1-bfloat16" and tcm.json(*flags) == exact
+    assert 0 < abs(rounded["fd_random"] / exact["fd_random"] - 1) < 0.02
+    device = torch.device("cpu")
+    standard = dataclasses.replace(extractor("random", None, device), metric="fid")
+    assert [standard.in_precision(way, device).metric for way in ("float32", "float16")] == ["fid", "fd_inception"]
+
+
+@pytest.mark.slow
+def test_compiling_changes_no_score(tcm, models, shards, resnet_weights):
+    flags = ["evaluate", models["mlp"], "--data", shards, "--samples", 300, "--features", "resnet", "random"]
+    plain, compiled = (tcm.json(*flags, "--feature-weights", resnet_weights, *more) for more in ([], ["--compile"]))
+    for metric in ("fd_resnet", "fd_random"):
+        assert compiled[metric] == pytest.approx(plain[metric], rel=1e-3)
 
 
 def test_a_score_says_how_it_was_taken(tcm, models, shards):

@@ -44,9 +44,11 @@ class Options:
     search_mid_time: bool = False
     """Find the second step's best time, and store it in the generator."""
     precision: SamplingPrecision = "float32"
-    """Of the generator. Features are always float32."""
+    """Of the generator."""
+    feature_precision: SamplingPrecision = "float32"
+    """Of the feature networks. Only float32 gives FID."""
     compile: bool = False
-    """Compile the generator first, which pays for long jobs only."""
+    """Compile the generator and the feature networks, which pays for long jobs only."""
     workers: Count | None = None
     """Score on this many Ray workers. By default on the cluster if there is one, and else in this process."""
     ray: bool = True
@@ -60,7 +62,7 @@ def main(command: str, arguments: list[str]) -> None:
     with contextlib.ExitStack() as scratch:
         score = _evaluate(options, scratch)
     if "fd_inception" in score:
-        say("these are not the standard Inception weights: the score is fd_inception, not FID")
+        say("only the standard Inception weights in float32 give FID, so this score is called fd_inception")
     print(json.dumps(score) if options.json else _table(score))
 
 
@@ -165,6 +167,7 @@ def _evaluate(options: Options, scratch: contextlib.ExitStack) -> dict[str, Any]
         options.dfid_times,
         options.search_mid_time,
         options.precision,
+        options.feature_precision,
         options.compile,
     )
     paths = [storage.join(subject, model_folder.CONFIG if info else manifest.NAME)]

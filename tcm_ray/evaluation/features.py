@@ -1,11 +1,11 @@
-"""Feature networks. Each takes uint8 (N, H, W, C) and runs in float32."""
+"""Feature networks. Each takes uint8 (N, H, W, C)."""
 
 import functools
 import io
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from tcm_ray.config import FeatureName
+from tcm_ray.config import FeatureName, SamplingPrecision
 from tcm_ray.errors import TcmError
 from tcm_ray.evaluation import weights as weight_files
 from tcm_ray.hardware import turn_off_tf32
@@ -34,14 +34,26 @@ class Extractor:
     metric: str  # what its Fréchet distance is called
     width: int
     batch: int
-    run: Callable[[np.ndarray], Features]
+    run: Callable[[Tensor], Features]  # of pixels on the host
 
     @torch.inference_mode()
     def __call__(self, images: np.ndarray) -> Features:
         coloured = np.broadcast_to(images, (*images.shape[:3], 3))
-        parts = [self.run(coloured[start : start + self.batch].copy()) for start in range(0, len(images), self.batch)]
-        logits = [part.logits for part in parts if part.logits is not None]
-        return Features(torch.cat([part.vectors for part in parts]), torch.cat(logits) if logits else None)
+        batches = (coloured[start : start + self.batch].copy() for start in range(0, len(images), self.batch))
+        parts = [self.run(torch.from_numpy(pixels)) for pixels in batches]
+        logits = [part.logits.float() for part in parts if part.logits is not None]
+        return Features(torch.cat([part.vectors.float() for part in parts]), torch.cat(logits) if logits else None)
+
+    def in_precision(self, precision: SamplingPrecision, device: torch.device) -> "Extractor":
+        """Rounded features are other features: they get statistics of their own, and never give FID."""
+        if precision == "float32":
+            return self
+        run = torch.autocast(device.type, getattr(torch, precision))(self.run)
+        metric = "fd_inception" if self.metric == "fid" else self.metric
+        return replace(self, identity=f"{self.identity}-{precision}", metric=metric, run=run)
+
+    def compiled(self) -> "Extractor":
+        return replace(self, run=torch.compile(self.run))
 
 
 def _random(path: None, device: torch.device) -> Extractor:
@@ -52,8 +64,8 @@ def _random(path: None, device: torch.device) -> Extractor:
         kernel = torch.tensor(uniform * math.sqrt(6 / math.prod(shape[1:])), dtype=torch.float32, device=device)
         kernels.append(kernel.contiguous(memory_format=torch.channels_last))
 
-    def run(images: np.ndarray) -> Features:
-        x, pooled = from_pixels(torch.from_numpy(images).to(device)), []
+    def run(images: Tensor) -> Features:
+        x, pooled = from_pixels(images.to(device)), []
         for layer, kernel in enumerate(kernels):
             x = F.conv2d(F.avg_pool2d(x, 2, ceil_mode=True) if layer else x, kernel, padding=1).relu_()
             pooled.append(F.adaptive_avg_pool2d(x, 2 if layer == 2 else 1).flatten(1))
@@ -92,8 +104,8 @@ def _inception(path: str, device: torch.device) -> Extractor:
     network = network.to(device, memory_format=torch.channels_last)
     digest = weight_files.sha256(path)
 
-    def run(images: np.ndarray) -> Features:
-        return Features(*network(torch.from_numpy(images).to(device).permute(0, 3, 1, 2)))
+    def run(images: Tensor) -> Features:
+        return Features(*network(images.to(device).permute(0, 3, 1, 2)))
 
     metric = "fid" if digest == weight_files.INCEPTION_SHA256 else "fd_inception"
     return Extractor(f"inception-{digest[:8]}", metric, 2048, 128 if device.type == "cuda" else 4, run)
@@ -112,9 +124,13 @@ def _dinov2(path: str, device: torch.device) -> Extractor:
         raise TcmError(f"{path}: not a DINOv2 model; {sorted(found['missing_keys'])[0]} is missing")
     network = network.to(device, torch.float32).eval()
 
-    def run(images: np.ndarray) -> Features:
-        large = np.array([Image.fromarray(image).resize((224, 224), Image.Resampling.BICUBIC) for image in images])
-        x = torch.from_numpy(large).to(device).permute(0, 3, 1, 2).float()
+    @torch.compiler.disable
+    def enlarged(images: Tensor) -> Tensor:
+        large = [Image.fromarray(image).resize((224, 224), Image.Resampling.BICUBIC) for image in images.numpy()]
+        return torch.from_numpy(np.array(large))
+
+    def run(images: Tensor) -> Features:
+        x = enlarged(images).to(device).permute(0, 3, 1, 2).float()
         return Features(network(pixel_values=_as_imagenet(x)).pooler_output)
 
     identity = f"dinov2-{network.config.hidden_size}-{weight_files.sha256(f'{path}/{weight_files.TENSORS}')[:8]}"
@@ -134,8 +150,8 @@ def _resnet(path: str, device: torch.device) -> Extractor:
     _fold_norms(network)
     network = network.to(device, memory_format=torch.channels_last)
 
-    def run(images: np.ndarray) -> Features:
-        x = torch.from_numpy(images).to(device).permute(0, 3, 1, 2).float()
+    def run(images: Tensor) -> Features:
+        x = images.to(device).permute(0, 3, 1, 2).float()
         return Features(network(_as_imagenet(F.interpolate(x, 64, mode="bilinear", antialias=True))))
 
     return Extractor(

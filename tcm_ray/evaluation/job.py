@@ -34,12 +34,15 @@ class Evaluation:
     dfid_times: tuple[float, ...] = ()
     search_mid_time: bool = False
     precision: SamplingPrecision = "float32"
+    feature_precision: SamplingPrecision = "float32"
     compile: bool = False
 
     def run(self, team: Team, on_progress: Callable[[str, int, int], None] = lambda *told: None) -> Score:
         keep_freed_memory()
         weights = [self.feature_weights, *[None] * len(self.features)]
         extractors = [extractor(name, own, team.device) for name, own in zip(self.features, weights, strict=False)]
+        extractors = [features.compiled() if self.compile else features for features in extractors]
+        extractors = [features.in_precision(self.feature_precision, team.device) for features in extractors]
         real = Shards(self.real) if self.real_is_shards else self.real
         scorer = Scorer(real, extractors, team, all_metrics=True, on_progress=on_progress)
         if not self.is_model:

@@ -42,10 +42,13 @@ def _alone(task: Task, threads: int) -> Any:
 
 @contextmanager
 def side_by_side(processes: int) -> Iterator[Runner]:
-    threads = max(cores() // processes, 1)
+    def run(tasks: Sequence[Task]) -> list[Any]:
+        jobs = [pool.submit(_alone, task, max(cores() // min(processes, len(tasks)), 1)) for task in tasks]
+        return [job.result() for job in jobs]
+
     with local_pool(processes) as pool:
         try:
-            yield lambda tasks: [job.result() for job in [pool.submit(_alone, task, threads) for task in tasks]]
+            yield run
         except BaseException:  # the others could run for hours; they resume from their checkpoints
             for process in multiprocessing.active_children():
                 process.kill()
