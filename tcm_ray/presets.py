@@ -39,20 +39,21 @@ def _digits() -> Preset:
 
 
 def _small() -> Preset:
-    shared = {"size": 32, "width": 32, "multipliers": (1, 2, 2), "blocks": 1, "attention": (), "batch": 64}
-    shared |= {"checkpoint_every": 500, "log_every": 50, "eval_samples": 2000, "dfid_times": (0.3, 1.0, 3.0)}
-    consistency = {"gap_period": 400, "gap_min": 0.004, "eval_every": 500}
+    shared = {"size": 32, "width": 32, "multipliers": (1, 2, 2), "blocks": 1, "attention": (), "batch": 32}
+    shared |= {"checkpoint_every": 500, "log_every": 50, "eval_samples": 1000, "dfid_times": (0.3, 3.0)}
+    consistency = {"gap_period": 250, "gap_min": 0.002}
     stages: dict[StageName, Settings] = {
         "pretrain": {
-            "max_steps": 4000,
-            "eval_every": 4000,
+            "max_steps": 3000,
+            "eval_every": 3000,
             "learning_rate": 1e-3,
             "warmup": 100,
             "time_mean": -0.8,
             "time_deviation": 1.6,
         },
-        "stage1": consistency | {"max_steps": 4000, "learning_rate": 3e-4},
-        "stage2": consistency | {"max_steps": 2000, "learning_rate": 5e-5, "w_b": 0.5},
+        "stage1": consistency | {"max_steps": 3000, "eval_every": 500, "learning_rate": 3e-4},
+        # Too small a w_b explodes, while a large one costs next to nothing.
+        "stage2": consistency | {"max_steps": 1500, "eval_every": 250, "learning_rate": 5e-5, "w_b": 0.5},
     }
     return Preset(shared, stages, trains_earlier_stages=True)
 

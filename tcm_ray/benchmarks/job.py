@@ -65,6 +65,7 @@ def run(inputs: Inputs) -> Iterator[Result]:
         fixtures.preset("small", "pretrain"),
         data=data,
         run=f"{inputs.scratch}/run",
+        batch=64,
         max_steps=7 * _STEPS + 1,
         log_every=_STEPS,
         checkpoint_every=3 * _STEPS,

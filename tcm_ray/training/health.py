@@ -27,8 +27,8 @@ def probe(generator: Generator, count: int) -> tuple[float, float]:
 class Health:
     def __init__(self, config: Config, manifest: Manifest, first_probe: tuple[float, float]) -> None:
         self.config, self.data_spread = config, manifest.spread
-        data_size = math.hypot(manifest.deviation, sum(manifest.channel_means) / manifest.channels)
-        self._size_limit = _EXPLODED * max(data_size, first_probe[0], 0.5)
+        self._data_size = max(math.hypot(manifest.deviation, sum(manifest.channel_means) / manifest.channels), 1e-6)
+        self._size_limit = _EXPLODED * max(self._data_size, first_probe[0], 0.5)
         self._first_spread = first_probe[1] / max(self.data_spread, 1e-6)
 
     def check_skips(self, rows: list[Row], final: bool) -> None:
@@ -43,7 +43,7 @@ class Health:
         """Returns the figures to log. Stage 1 starts from a blur, so only a spread that was once there can collapse."""
         step, relative = rows[-1]["step"], spread / max(self.data_spread, 1e-6)
         if not size <= self._size_limit:
-            self._fail(f"samples exploded by step {step}, to {relative:.3g} times the data's spread")
+            self._fail(f"samples exploded by step {step}, to {size / self._data_size:.3g} times the data's size")
         highest = max([self._first_spread, *(row.get("sample_spread", 0) for row in rows)])
         if self.config.stage != "pretrain" and highest > _ALIVE and relative < _COLLAPSED:
             self._fail(f"samples collapsed by step {step}, to {relative:.0%} of the data's spread")
