@@ -1,5 +1,6 @@
-PYTHON ?= python3
 BIN := .venv/bin
+# uv finds or fetches the Python of .python-version. Where there is no uv, any python3 can install one in .uv.
+UV ?= $(or $(shell command -v uv),.uv/bin/uv)
 
 .PHONY: demo test test-slow lint
 
@@ -18,13 +19,19 @@ lint: .venv/installed-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-$(BIN)/python:
-	$(PYTHON) -m venv .venv
+# From another folder, since pyenv's python3 refuses to run beside a .python-version that it does not have.
+.uv/bin/uv:
+	cd / && python3 -m venv "$(CURDIR)/.uv"
+	.uv/bin/python -m pip install --quiet uv
 
-.venv/installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable .
+.venv/created: .python-version | $(filter .uv/%,$(UV))
+	"$(UV)" venv --quiet --clear --seed .venv
 	touch $@
 
-.venv/installed-test: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[test]'
+.venv/installed: pyproject.toml .venv/created
+	"$(UV)" pip install --quiet --python .venv --editable .
+	touch $@
+
+.venv/installed-test: pyproject.toml .venv/created
+	"$(UV)" pip install --quiet --python .venv --editable '.[test]'
 	touch $@ .venv/installed

@@ -1,12 +1,18 @@
 """The deployment files, checked offline."""
 
+import ast
+import importlib.metadata
 import json
 import re
+import sys
+import tomllib
 
 import botocore.session
 import pytest
 import yaml
 from botocore.validate import ParamValidator
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from support import ROOT
 
 from tcm_ray.cli import COMMANDS, train
@@ -72,3 +78,27 @@ def test_kubernetes_heads_are_told_their_workers_limits(name, key, monkeypatch):
     (group,) = cluster["workerGroupSpecs"]
     limits = group["template"]["spec"]["containers"][0]["resources"]["limits"]
     assert capacity.stated_limits() == [(limits["cpu"], limits["nvidia.com/gpu"], group["maxReplicas"])]
+
+
+def test_every_file_names_the_same_python():
+    version = (ROOT / ".python-version").read_text().strip()
+    assert tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["requires-python"].startswith(
+        f">={version},"
+    )
+    assert f"FROM python:{version}-" in (INFRA / "Dockerfile").read_text()
+    assert f"--python {version} " in (INFRA / "cluster.yaml").read_text()
+    assert f"Python {version}" in (ROOT / "README.md").read_text()
+
+
+def test_the_source_suits_the_python_of_gpu_images_and_declares_what_it_imports():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [needs for name, needs in project["optional-dependencies"].items() if name != "test"]
+    declared = {Requirement(line).name for needs in (project["dependencies"], *extras) for line in needs}
+    imported = set()
+    for path in (ROOT / "tcm_ray").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(), feature_version=(3, 12))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                imported.add((getattr(node, "module", None) or node.names[0].name).partition(".")[0])
+    providers = importlib.metadata.packages_distributions()
+    for module in imported - sys.stdlib_module_names - {"tcm_ray"}:
+        assert declared & set(map(canonicalize_name, providers[module])), module

@@ -12,8 +12,10 @@ import tyro
 from tcm_ray import benchmarks, settings, storage
 from tcm_ray.cli.parsing import parse
 from tcm_ray.console import say
+from tcm_ray.errors import require
 
 _NEED_RAY = ("job", "serve")
+_BASELINES = {"loader": "webdataset", "prepare": "webdataset", "serve": "aiohttp"}
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,10 @@ def _chosen(names: tuple[str, ...]) -> dict[str, frozenset[str]]:
 def main(command: str, arguments: list[str]) -> None:
     options = parse(Options, command, arguments)
     rows = []
-    for group, cases in _chosen(options.names).items():
+    chosen = _chosen(options.names)
+    for group in chosen.keys() & _BASELINES:
+        require(_BASELINES[group], "benchmark", f"the {group} benchmark")
+    for group, cases in chosen.items():
         with tempfile.TemporaryDirectory(dir=storage.cache_folder("scratch")) as scratch:
             inputs = benchmarks.Inputs(cases, scratch, options.data, options.model, options.teacher, options.compile)
             for result in importlib.import_module(f"tcm_ray.benchmarks.{group}").run(inputs):

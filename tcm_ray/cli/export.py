@@ -1,6 +1,5 @@
 """`tcm export`."""
 
-import importlib.util
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -9,7 +8,7 @@ from annotated_types import Ge, Le
 
 from tcm_ray import model_folder, storage
 from tcm_ray.cli.parsing import parse
-from tcm_ray.errors import TcmError
+from tcm_ray.errors import TcmError, require
 
 
 @dataclass(frozen=True)
@@ -32,8 +31,8 @@ def main(command: str, arguments: list[str]) -> None:
     options = parse(Options, command, arguments)
     model, destination = storage.absolute(options.model), storage.absolute(options.destination)
     model_folder.read_info(model)
-    if options.onnx and importlib.util.find_spec("onnxscript") is None:
-        raise TcmError("ONNX needs the onnx extra: pip install onnx onnxscript")
+    if options.onnx:
+        require("onnxscript", "onnx", "ONNX")
     from tcm_ray.export import program
 
     present = storage.list_files(destination)

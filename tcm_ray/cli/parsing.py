@@ -14,7 +14,7 @@ from tcm_ray.settings import unknown
 T = TypeVar("T")
 
 
-def parse(options: type[T], command: str, arguments: list[str], default: T | None = None) -> T:
+def parse[T](options: type[T], command: str, arguments: list[str], default: T | None = None) -> T:
     kind: Any = options
     parsed, left_over = tyro.cli(
         kind,

@@ -34,7 +34,7 @@ class Options(StageSettings, RunSettings):
 AnyOptions = TypeVar("AnyOptions", bound=Options)
 
 
-def resolve(
+def resolve[AnyOptions: Options](
     kind: type[AnyOptions],
     command: str,
     stage: StageName,

@@ -53,7 +53,7 @@ def train_function(configs: Sequence[Config], team: "Team", channel: Channel) ->
     loop.train(configs, team, channel)
 
 
-def run_on_team(
+def run_on_team[T](
     function: Callable[["Team", Channel], T],
     use_ray: bool,
     workers: int | None,

@@ -24,7 +24,7 @@ T = TypeVar("T")
 _PATIENT_SECONDS = 60
 
 
-def run(
+def run[T](
     function: Callable[[Team, Channel], T],
     request: capacity.Request,
     listener: Channel,

@@ -7,7 +7,7 @@ from typing import Any
 from tcm_ray import storage
 from tcm_ray.config import Config
 from tcm_ray.documents import Document
-from tcm_ray.errors import TcmError
+from tcm_ray.errors import TcmError, require
 from tcm_ray.evaluation import records
 from tcm_ray.training.events import Event, Finished, Logged
 
@@ -20,6 +20,7 @@ class Mirror(Document):
 
 
 def check_login() -> None:
+    require("wandb", "wandb", "--wandb")
     import wandb
 
     settings = wandb.setup().settings

@@ -1,7 +1,6 @@
 """Finds a feature network's weights. Light to import, so that their absence is told before anything starts."""
 
 import hashlib
-import importlib.util
 import shutil
 import urllib.request
 from pathlib import Path
@@ -10,7 +9,7 @@ from filelock import FileLock
 
 from tcm_ray import storage
 from tcm_ray.config import FeatureName
-from tcm_ray.errors import TcmError
+from tcm_ray.errors import TcmError, require
 
 INCEPTION_URL = (
     "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/weights-inception-2015-12-05-6726825d.pth"
@@ -45,8 +44,8 @@ def locate(features: FeatureName, weights: str | None) -> str | None:
         return None
     if features == "inception":
         return _on_this_node(storage.absolute(weights)) if weights else _download_inception()
-    if features == "dinov2" and importlib.util.find_spec("transformers") is None:
-        raise TcmError("DINOv2 features need the dinov2 extra: pip install transformers")
+    if features == "dinov2":
+        require("transformers", "dinov2", "DINOv2")
     usual, files = _ON_THE_HUB[features]
     if weights and _is_location(weights):
         folder = storage.absolute(weights)

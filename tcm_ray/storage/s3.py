@@ -49,7 +49,7 @@ def _address(location: str) -> dict[str, str]:
     return {"Bucket": bucket, "Key": key}
 
 
-def _patiently(location: str, action: Callable[[], T]) -> T:
+def _patiently[T](location: str, action: Callable[[], T]) -> T:
     import boto3.exceptions
     import botocore.exceptions as boto
     import urllib3.exceptions
