@@ -7,10 +7,11 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from support import REFERENCE, config_of
+from support import REFERENCE, config_of, noise_images
 
-from tcm_ray import Generator, model_folder
+from tcm_ray import Generator, TcmError, model_folder
 from tcm_ray.benchmarks.fixtures import preset
+from tcm_ray.evaluation.features import extractor
 from tcm_ray.method import objectives, times
 from tcm_ray.networks import pickles, published, registry
 from tcm_ray.training import forecast, resources
@@ -103,8 +104,9 @@ def bare_state_dict():
     return {prefix + name: w for prefix, m in modules for name, w in m["_parameters"].items() if w is not None}
 
 
-def test_a_bare_state_dict_is_a_diffusion_model(tcm, tmp_path):
-    torch.save(bare_state_dict(), tmp_path / "start.pth")
+@pytest.mark.parametrize("as_zip", [True, False])
+def test_a_bare_state_dict_is_a_diffusion_model(as_zip, tcm, tmp_path):
+    torch.save(bare_state_dict(), tmp_path / "start.pth", _use_new_zipfile_serialization=as_zip)
     tcm("import", tmp_path / "start.pth", tmp_path / "model")
     info, network = model_folder.load(str(tmp_path / "model"))
     assert info.is_diffusion
@@ -154,14 +156,40 @@ class InStorage:
 def test_code_in_a_checkpoint_is_never_run(tcm, tmp_path):
     marker, saved = tmp_path / "ran", io.BytesIO()
     torch.save({"ema": MakesFile(marker)}, saved)
+    legacy = saved_in_the_old_format({"ema": MakesFile(marker)})
     cut = (REFERENCE / "edm-ddpmpp.pkl").read_bytes()[:5000]
     for content in (
         pickle.dumps(MakesFile(marker)),
         saved.getvalue(),
         pickle.dumps(InStorage(saved.getvalue())),
+        legacy,
+        pickle.dumps(InStorage(legacy)),
         cut,
         b"",
     ):
         (tmp_path / "file").write_bytes(content)
         assert "read safely" in tcm.refuses("import", tmp_path / "file", tmp_path / "model")
     assert not marker.exists()
+
+
+def saved_in_the_old_format(content):
+    file = io.BytesIO()
+    torch.save(content, file, _use_new_zipfile_serialization=False)
+    return file.getvalue()
+
+
+def test_the_old_format_keeps_types_and_views_and_is_refused_wherever_it_is_cut():
+    whole = torch.arange(24.0).reshape(4, 6)
+    tensors = torch.nn.BatchNorm1d(2).state_dict()
+    tensors.update(view=whole[1:, ::2].T, whole=whole, half=whole.half(), rounded=whole.bfloat16(), none=whole[:0] + 1)
+    saved = saved_in_the_old_format(tensors)
+    torch.testing.assert_close(pickles.load(io.BytesIO(saved), "old"), tensors, rtol=0, atol=0)
+    for length in range(0, len(saved), 7):
+        with pytest.raises(TcmError, match="read safely"):
+            pickles.load(io.BytesIO(saved[:length]), "old")
+
+
+def test_inception_weights_in_the_old_format(inception_weights, tmp_path):
+    (tmp_path / "old.pth").write_bytes(saved_in_the_old_format(torch.load(inception_weights)))
+    paths = (inception_weights, str(tmp_path / "old.pth"))
+    assert torch.equal(*(extractor("inception", p, torch.device("cpu"))(noise_images(1)).vectors for p in paths))

@@ -21,6 +21,7 @@ from tcm_ray.evaluation import weights as weight_files
 from tcm_ray.hardware import turn_off_tf32
 from tcm_ray.method.preconditioning import from_pixels
 from tcm_ray.model_folder import read_tensors
+from tcm_ray.networks import pickles
 
 
 class Features(NamedTuple):
@@ -95,7 +96,8 @@ def _inception(path: str, device: torch.device) -> Extractor:
     try:
         # torch-fidelity would unpickle the file without limits, so it gets a copy that holds tensors only.
         tensors = io.BytesIO()
-        torch.save(torch.load(path, "cpu", weights_only=True), tensors)
+        with open(path, "rb") as file:
+            torch.save(dict(pickles.load(file, path)), tensors)
         tensors.seek(0)
         network = FeatureExtractorInceptionV3("inception", ["2048", "logits_unbiased"], tensors)
     except Exception as error:  # a foreign or damaged file can raise nearly anything

@@ -1,4 +1,4 @@
-"""Reads the pickles of EDM, EDM2, ECT and TCM as inert data. The source code inside them is never run."""
+"""Reads published pickles and `torch.save` files as inert data. The source code inside them is never run."""
 
 import collections
 import io
@@ -41,14 +41,28 @@ def _persistent_object(description: dict[str, Any]) -> Inert:
     return record
 
 
-def _tensor(storage: Any, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *rest: Any) -> torch.Tensor:
-    flat = torch.empty(0, dtype=storage.dtype).set_(storage._untyped_storage)
+def _tensor(
+    flat: torch.Tensor, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *rest: Any
+) -> torch.Tensor:
     tensor = flat.as_strided(shape, strides, offset)
     if tensor.numel() > flat.numel():
         raise ValueError("a tensor is larger than its storage")
     return tensor
 
 
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_STORAGE_TYPES = {
+    "Double": torch.float64,
+    "Float": torch.float32,
+    "Half": torch.float16,
+    "BFloat16": torch.bfloat16,
+    "Long": torch.int64,
+    "Int": torch.int32,
+    "Short": torch.int16,
+    "Char": torch.int8,
+    "Byte": torch.uint8,
+    "Bool": torch.bool,
+}
 _ADMITTED: dict[str, Any] = {
     "torch_utils.persistence._reconstruct_persistent_obj": _persistent_object,
     "torch.nn.modules.container.ModuleDict": Inert,
@@ -60,7 +74,8 @@ _ADMITTED: dict[str, Any] = {
     "numpy._core.multiarray.scalar": _scalar,
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch._utils._rebuild_parameter": lambda tensor, *rest: tensor,
-    "torch.storage._load_from_bytes": lambda content: torch.load(io.BytesIO(content), "cpu", weights_only=True),
+    "torch.storage._load_from_bytes": lambda content: _load_legacy(io.BytesIO(content)),
+    **{f"torch.{name}Storage": dtype for name, dtype in _STORAGE_TYPES.items()},
 }
 
 
@@ -71,15 +86,56 @@ class _Unpickler(pickle.Unpickler):
         return _ADMITTED[f"{module}.{name}"]
 
 
-def load(file: BinaryIO, name: str) -> Any:
-    """A plain pickle, or what `torch.save` writes."""
-    start = file.read(16)
+class _LegacyUnpickler(_Unpickler):
+    """Sets memory aside for each storage that a pickle names, up to `room` bytes in all."""
+
+    def __init__(self, file: BinaryIO, room: int) -> None:
+        super().__init__(file)
+        self.storages: dict[str, torch.Tensor] = {}
+        self._room = room
+
+    def persistent_load(self, identifier: Any) -> torch.Tensor:
+        _, dtype, key, _, length, view = identifier
+        if key not in self.storages:
+            self._room -= length * dtype.itemsize
+            if self._room < 0:
+                raise pickle.UnpicklingError("its tensors are cut short")
+            self.storages[key] = torch.empty(length, dtype=dtype)
+        return self.storages[key][view[1] : view[1] + view[2]] if view else self.storages[key]
+
+
+def _load_legacy(file: Any) -> Any:
+    """Torch's format from before 1.6: five pickles, then each storage's length and bytes.
+
+    Torch itself reads it only without limits on what the pickles may call.
+    """
+    size = file.seek(0, io.SEEK_END)
     file.seek(0)
-    from_torch = start.startswith(b"PK") or b"\x8a\x0a\x6c\xfc\x9c\x46" in start  # a zip, or the older magic number
+    magic, _, system = (_Unpickler(file).load() for _ in range(3))
+    if magic != _LEGACY_MAGIC or not system["little_endian"]:
+        raise pickle.UnpicklingError("its tensors are not in torch's format")
+    unpickler = _LegacyUnpickler(file, size)
+    content = unpickler.load()
+    keys = _Unpickler(file).load()
+    if sorted(keys) != sorted(unpickler.storages):
+        raise pickle.UnpicklingError("some of its tensors have no data")
+    for key in keys:
+        storage = unpickler.storages[key]
+        length = int.from_bytes(file.read(8), "little")
+        if length != len(storage) or file.readinto(storage.view(torch.uint8).numpy()) != storage.nbytes:
+            raise pickle.UnpicklingError("its tensors are cut short")
+    return content
+
+
+def load(file: BinaryIO, name: str) -> Any:
+    """Reads a plain pickle, or what `torch.save` writes in either of its formats."""
+    start = file.read(32)
+    file.seek(0)
+    is_zip = start.startswith(b"PK")
     try:
-        return torch.load(file, "cpu", weights_only=True) if from_torch else _Unpickler(file).load()
-    except TcmError:
-        raise
+        if is_zip:
+            return torch.load(file, "cpu", weights_only=True)
+        return _load_legacy(file) if _LEGACY_MAGIC.to_bytes(10, "little") in start else _Unpickler(file).load()
     except Exception as error:  # a damaged pickle can raise nearly anything
-        reason = "damaged, or more than tensors" if from_torch else str(error).partition(". ")[0] or "damaged"
+        reason = "damaged, or more than tensors" if is_zip else str(error).partition(". ")[0] or "damaged"
         raise TcmError(f"{name}: not a checkpoint that can be read safely: {reason}") from error
