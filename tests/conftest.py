@@ -87,7 +87,7 @@ def resnet_weights(tmp_path_factory):
     import torch
     from torchvision.models import resnet18
 
-    from tcm_ray.model_folder import write_tensors
+    from tcm_ray.models.model_folder import write_tensors
 
     torch.manual_seed(0)
     folder, tensors = tmp_path_factory.mktemp("resnet"), resnet18().state_dict()

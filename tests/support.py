@@ -15,15 +15,16 @@ import pytest
 import torch
 from PIL import Image
 
-from tcm_ray import model_folder, settings
 from tcm_ray.benchmarks.plain import lively
 from tcm_ray.cli import main
-from tcm_ray.config import Config
+from tcm_ray.config import settings
+from tcm_ray.config.sections import StageConfig
 from tcm_ray.data.pixels import Recipe
 from tcm_ray.data.prepare import prepare
-from tcm_ray.model_folder import ModelInfo
-from tcm_ray.networks.spec import BackboneSpec
-from tcm_ray.parallel import Pool
+from tcm_ray.models import model_folder
+from tcm_ray.models.model_folder import ModelInfo
+from tcm_ray.models.spec import BackboneSpec
+from tcm_ray.runtime.parallel import Pool
 
 ROOT = Path(__file__).parent.parent
 REFERENCE = ROOT / "tests" / "reference"
@@ -57,7 +58,7 @@ def make_model(folder, kind, seed=0, stage="stage1", names=("0", "1", "2"), **ch
 
 def config_of(stage, **changes):
     """The dataclass's defaults, which are CIFAR-10's where the paper has a value."""
-    return settings.changed(Config(stage=stage), **changes)
+    return settings.changed(StageConfig(stage=stage), **changes)
 
 
 def quick(shards, run, init, steps=6, batch=10):

@@ -20,13 +20,16 @@ from PIL import Image, ImageFilter
 from sklearn.datasets import load_sample_images
 from support import INPUTS, image_file, make_shards, noise_images, write_files
 
-from tcm_ray import Generator, TcmError, model_folder, storage
+from tcm_ray import Generator, TcmError
 from tcm_ray.benchmarks.evaluate import Pixels
 from tcm_ray.data.shards import Shards
-from tcm_ray.evaluation import distances, neighbours, pages, reference, weights
+from tcm_ray.evaluation import distances, neighbours, reference, weights
 from tcm_ray.evaluation.features import extractor
 from tcm_ray.evaluation.summary import summarise
-from tcm_ray.team import Team
+from tcm_ray.io import storage
+from tcm_ray.models import model_folder
+from tcm_ray.reports import pages
+from tcm_ray.runtime.distributed import ProcessGroup
 
 REAL_WEIGHTS = Path(USERS_CACHE, "weights", storage.name(weights.INCEPTION_URL))
 
@@ -99,11 +102,11 @@ def test_every_metric_agrees_with_torch_fidelity(standard, inception_weights, tc
     ],
 )
 def test_the_distance_grows_with_blur_and_noise(name, source, count):
-    team = Team.alone()
-    features, real, other = extractor(name, source, team.device), photographs(count), photographs(count, seed=1)
+    group = ProcessGroup.alone()
+    features, real, other = extractor(name, source, group.device), photographs(count), photographs(count, seed=1)
 
     def statistics(images):
-        return summarise(lambda start, stop: images[start:stop], count, [features], team)[0].gaussian
+        return summarise(lambda start, stop: images[start:stop], count, [features], group)[0].gaussian
 
     noise, target = np.random.default_rng(0).normal(size=other.shape), statistics(real)
     noisy = [(other + level * noise).clip(0, 255).astype(np.uint8) for level in (10, 25, 60)]
@@ -219,7 +222,7 @@ def test_weights_come_from_s3_and_never_run_code(tcm, models, shards, inception_
 
 def test_a_copied_training_image_is_its_own_nearest(shards):
     copied = Shards(shards).rows(0, 300).images[[5, 290]]
-    assert np.array_equal(neighbours.nearest(copied, Shards(shards), Team.alone())[:, 0], copied)
+    assert np.array_equal(neighbours.nearest(copied, Shards(shards), ProcessGroup.alone())[:, 0], copied)
 
 
 def test_users_text_stays_text_in_a_report(tmp_path):

@@ -18,8 +18,9 @@ import yaml
 from servers import HAS_SEAWEED, RAY, RayHead, S3Server, end_tree, processes_below
 from support import Process, departure, make_model, make_shards, noise_images, quick, run_process, wait_for
 
-from tcm_ray import model_folder, storage
 from tcm_ray.evaluation import records
+from tcm_ray.io import storage
+from tcm_ray.models import model_folder
 from tcm_ray.training import commits
 
 pytestmark = pytest.mark.slow
@@ -232,7 +233,7 @@ def test_two_nodes_read_their_shares_and_one_carries_on_alone(tcm, tmp_path):
             last = int(re.search(r"saved at step ([\d,]+)", job.finish(130))[1].replace(",", "")) + 1
         run_process(log, *flags(data, run, last), "--no-ray", **here)
         assert not python(
-            f"from tcm_ray import model_folder as m; m.copy('{run}/stage2/last', '{tmp_path}/ours')"
+            f"from tcm_ray.models import model_folder as m; m.copy('{run}/stage2/last', '{tmp_path}/ours')"
         ).returncode
     tcm("prepare", tmp_path / "images.npz", tmp_path / "data", "--size", 8)
     tcm(*flags(tmp_path / "data", tmp_path / "whole", last), "--no-ray")

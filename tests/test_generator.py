@@ -6,8 +6,9 @@ import torch
 from PIL import Image
 from support import make_model
 
-from tcm_ray import Generator, TcmError, model_folder
-from tcm_ray.method.preconditioning import to_pixels
+from tcm_ray import Generator, TcmError
+from tcm_ray.method.preconditioners import to_pixels
+from tcm_ray.models import model_folder
 
 
 def assert_same_pictures(a, b):
@@ -18,14 +19,14 @@ def assert_same_pictures(a, b):
 def test_a_seed_fixes_the_image_whatever_else_is_in_the_batch(kind, models):
     generator = Generator.load(models[kind])
     wanted = [(5, 1, None), (2**63 - 1, 3, 1), (5, 2, None), (7, 1, 2), (8, 3, None)]
-    mixed = generator.draw([generator.orders([seed], steps, label)[0] for seed, steps, label in wanted])
+    mixed = generator.draw([generator.requests([seed], steps, label)[0] for seed, steps, label in wanted])
     assert_same_pictures(mixed, np.concatenate([generator.sample([s], steps, label) for s, steps, label in wanted]))
     assert len({image.tobytes() for image in mixed}) == 5
 
 
 def test_sampling_is_f_at_80_and_then_at_the_mid_time(models):
     generator = Generator.load(models["ddpmpp"])
-    (first, second), labels = generator.randomness(generator.orders([3, 4], 2))
+    (first, second), labels = generator.randomness(generator.requests([3, 4], 2))
     one_step = generator.denoise(80 * first, 80, labels)
     assert_same_pictures(generator.sample([3, 4]), to_pixels(one_step).cpu().numpy())
     two_steps = generator.denoise(one_step + second, torch.ones(2), labels)
@@ -35,13 +36,13 @@ def test_sampling_is_f_at_80_and_then_at_the_mid_time(models):
 def test_labels_follow_the_datas_frequencies(models):
     info, network = model_folder.load(models["mlp"])
     generator = Generator(info.changed(class_counts=(1, 0, 3)), network)
-    _, labels = generator.randomness(generator.orders(range(4000)))
+    _, labels = generator.randomness(generator.requests(range(4000)))
     assert (labels.bincount() / 4000).tolist() == pytest.approx([0.25, 0, 0.75], abs=0.02)
 
 
 def test_text_is_a_name_before_it_is_a_number(tmp_path):
     generator = Generator.load(make_model(tmp_path, "mlp", names=("2", "cat", "dog")))
-    assert [order.label for order in generator.orders(range(4), 1, ["2", 2, "cat", "1"])] == [0, 2, 1, 1]
+    assert [request.label for request in generator.requests(range(4), 1, ["2", 2, "cat", "1"])] == [0, 2, 1, 1]
     assert generator.sample([]).shape == (0, 8, 8, 3)
 
 

@@ -42,7 +42,7 @@ def test_cluster_yaml_passes_rays_schema_and_the_ec2_model():
 
 def test_the_clusters_config_is_what_a_bare_job_trains(monkeypatch):
     monkeypatch.setenv("TCM_CONFIG", str(INFRA / "run.yaml"))
-    _, layers, config = train.resolve(train.Options, "stage2", "stage2", [])
+    _, layers, config = train.resolve(train.TrainOptions, "stage2", "stage2", [])
     assert (layers.preset_name, config.run, config.workers) == ("cifar10", "s3://my-bucket/runs/cifar10", 8)
 
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from support import config_of
 
-from tcm_ray.method import objectives, preconditioning, samplers, schedules, times
+from tcm_ray.method import losses, preconditioners, samplers, schedules, times
 from tcm_ray.training.draws import draw
 
 
@@ -33,13 +33,13 @@ def test_schedules():
 
 def test_every_grey_level_survives_the_round_trip():
     pixels = torch.arange(256, dtype=torch.uint8).reshape(1, 16, 16, 1)
-    assert torch.equal(preconditioning.to_pixels(preconditioning.from_pixels(pixels)), pixels)
+    assert torch.equal(preconditioners.to_pixels(preconditioners.from_pixels(pixels)), pixels)
 
 
 @pytest.mark.parametrize("c", [0, 1e-8, 0.06])
 def test_a_zero_residual_has_a_finite_gradient(c):
     a = torch.ones(2, 1, 2, 2, requires_grad=True)
-    objectives.pseudo_huber(a, torch.ones(2, 1, 2, 2), c).sum().backward()
+    losses.pseudo_huber(a, torch.ones(2, 1, 2, 2), c).sum().backward()
     assert torch.equal(a.grad, torch.zeros_like(a))
 
 
@@ -71,7 +71,7 @@ def test_heun_follows_the_exact_flow_of_a_gaussian_in_35_calls():
 
     def denoise(x, t):
         calls.append(t)
-        return x * preconditioning.per_row(preconditioning.c_skip(t))
+        return x * preconditioners.per_row(preconditioners.c_skip(t))
 
     noise = torch.ones(1, 1, 1, 1, dtype=torch.float64)
     assert samplers.heun_sample(denoise, noise, samplers.heun_times(35)).item() == pytest.approx(0.5, rel=0.06)

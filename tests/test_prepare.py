@@ -17,11 +17,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import INPUTS, THREAD_POOL, image_file, needs_inputs, noise_images, tar_bytes, write_files
 
-from tcm_ray import TcmError, storage
+from tcm_ray import TcmError
 from tcm_ray.data import blocks, manifest, writing
 from tcm_ray.data.pixels import Recipe
 from tcm_ray.data.prepare import prepare
 from tcm_ray.data.shards import Shards
+from tcm_ray.io import storage
 
 IMAGES, LABELS = noise_images(6, 32), [0, 1, 2, 0, 1, 2]
 FILES = [image_file(image) for image in IMAGES]

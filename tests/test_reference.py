@@ -9,11 +9,13 @@ import pytest
 import torch
 from support import REFERENCE, config_of, noise_images
 
-from tcm_ray import Generator, TcmError, model_folder
+from tcm_ray import Generator, TcmError
 from tcm_ray.benchmarks.fixtures import preset
 from tcm_ray.evaluation.features import extractor
-from tcm_ray.method import objectives, times
-from tcm_ray.networks import pickles, published, registry
+from tcm_ray.io import pickles
+from tcm_ray.method import losses, times
+from tcm_ray.models import model_folder, registry
+from tcm_ray.models.importers import published
 from tcm_ray.training import forecast, resources
 from tcm_ray.training.losses import RowLosses, Rows
 from tcm_ray.training.plan import new_backbone
@@ -44,16 +46,16 @@ def test_imported_models_denoise_as_published(name, tcm, tmp_path):
 def test_losses_and_gradients(kind, paper, stage, precision, tolerance):
     expected, student = np.load(REFERENCE / f"tcm-{kind}-{stage}-loss.npz"), network_of(f"tcm-{kind}-{stage}")
     config = config_of(stage, huber_c=preset(paper, stage).huber_c, weighting=preset(paper, stage).weighting)
-    losses = RowLosses(config, student, network_of(f"tcm-{kind}-stage1"), precision)
+    module = RowLosses(config, student, network_of(f"tcm-{kind}-stage1"), precision)
     r = times.earlier_time(expected["t"].astype(float), float(expected["gap"])).astype(np.float32)
     labels = expected["labels"] if "labels" in expected else np.zeros(8, int)
     rows = Rows(*map(torch.tensor, (expected["images"], labels, expected["noise"], expected["t"], r, np.zeros((8, 2)))))
     if stage == "stage2":
         assert (r < 1).tolist() == [True] * 3 + [False] * 5
-        row_losses = torch.cat([losses(rows.cut(slice(3)), True), losses(rows.cut(slice(3, 8)), False)])
-        loss = row_losses @ torch.tensor(objectives.truncated_row_weights(np.arange(8) < 2, 0.1)).float()
+        row_losses = torch.cat([module(rows.cut(slice(3)), True), module(rows.cut(slice(3, 8)), False)])
+        loss = row_losses @ torch.tensor(losses.truncated_row_weights(np.arange(8) < 2, 0.1)).float()
     else:
-        row_losses = losses(rows)
+        row_losses = module(rows)
         loss = row_losses.mean()
     loss.backward()
     for layer in student.unit_layers():

@@ -20,7 +20,8 @@ from PIL import Image
 from servers import RayHead, free_port, processes_below
 from support import ROOT, Process, make_model, wait_for
 
-from tcm_ray import Generator, model_folder
+from tcm_ray import Generator
+from tcm_ray.models import model_folder
 from tcm_ray.serving import batcher
 from tcm_ray.serving.gate import Gate
 
@@ -218,10 +219,10 @@ class Held:
     def __init__(self, model):
         self.real, self.batches, self.let = Generator.load(model), [], threading.Semaphore(0)
 
-    def draw(self, orders):
-        self.batches.append([order.seed for order in orders])
+    def draw(self, requests):
+        self.batches.append([request.seed for request in requests])
         self.let.acquire()
-        return self.real.draw(orders)
+        return self.real.draw(requests)
 
 
 def test_batching_hanging_up_and_overload(models, monkeypatch):
@@ -230,7 +231,7 @@ def test_batching_hanging_up_and_overload(models, monkeypatch):
 
     async def scenario():
         def ask(seeds, steps=1):
-            return asyncio.create_task(queue.draw(held, held.real.orders(seeds, steps)))
+            return asyncio.create_task(queue.draw(held, held.real.requests(seeds, steps)))
 
         lone = ask([0])
         await asyncio.to_thread(wait_for, lambda: held.batches)

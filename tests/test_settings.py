@@ -7,13 +7,13 @@ from support import make_model
 
 from tcm_ray.benchmarks.fixtures import preset
 from tcm_ray.cli import COMMANDS, train
-from tcm_ray.config import STAGES
-from tcm_ray.presets import PRESETS
-from tcm_ray.settings import to_yaml
+from tcm_ray.config.presets import PRESETS
+from tcm_ray.config.sections import STAGES
+from tcm_ray.config.settings import to_yaml
 
 
 def resolved(*flags, stage="stage2"):
-    return train.resolve(train.Options, stage, stage, list(map(str, flags)))[1:]
+    return train.resolve(train.TrainOptions, stage, stage, list(map(str, flags)))[1:]
 
 
 @pytest.mark.parametrize(

@@ -16,12 +16,13 @@ from tcm_ray.benchmarks.fixtures import preset
 from tcm_ray.benchmarks.plain import PlainNetwork, PlainStepper, lively
 from tcm_ray.data.blocks import Samples
 from tcm_ray.data.loader import Batch
-from tcm_ray.hardware import best_device
-from tcm_ray.method import objectives
-from tcm_ray.method.preconditioning import denoise
-from tcm_ray.networks import backbone, dropout, layers, registry
-from tcm_ray.networks.compiling import compiled_advance
-from tcm_ray.team import Team
+from tcm_ray.method import losses
+from tcm_ray.method.preconditioners import denoise
+from tcm_ray.models import backbone, dropout, registry
+from tcm_ray.models.backbones import layers
+from tcm_ray.models.compiling import compiled_run_block
+from tcm_ray.runtime.distributed import ProcessGroup
+from tcm_ray.runtime.hardware import best_device
 from tcm_ray.training import resources
 from tcm_ray.training.draws import draw
 from tcm_ray.training.losses import RowLosses, Rows
@@ -39,7 +40,7 @@ def stepper_of(kind, stage="stage2", **changes):
     usual = {"batch": 12, "gap_min": 0.02, "t_prime": 1, "precision": "float32", "compile": False}
     config, network = config_of(stage, **usual | changes), lively(tiny_spec(kind))
     frozen = copy.deepcopy(network) if stage == "stage2" or config.distill else None
-    return Stepper(config, network, frozen, Team(best_device()), first_gap=config.gap_min)
+    return Stepper(config, network, frozen, ProcessGroup(best_device()), first_gap=config.gap_min)
 
 
 def rows_of(stepper, step=0):
@@ -63,7 +64,7 @@ def update_after(stepper, steps=3):
 def test_same_updates_as_the_plain_step_with_torchs_optimizers(kind, stage, optimizer):
     ours = stepper_of(kind, stage, optimizer=optimizer, micro_batch=5, learning_rate=1e-3)
     start = flat(ours.state.network)
-    plain = PlainStepper(ours.config, ours.state.network, ours.team.device)
+    plain = PlainStepper(ours.config, ours.state.network, ours.group.device)
     for step in range(9):  # RAdam changes its rule at the sixth
         rows = rows_of(ours, step)
         expected_loss = plain(step, rows.images, rows.labels, rows.noise)
@@ -131,7 +132,7 @@ def test_distillation_steps_along_the_diffusion_model():
     def f(x, t):
         return denoise(lambda x, label: plain(x, label, rows.labels), x, t)
 
-    x = objectives.noised(rows.images, rows.noise, rows.t)
+    x = losses.noised(rows.images, rows.noise, rows.t)
     t, r = rows.t[:, None, None, None], rows.r[:, None, None, None]
     expected = f(x + (r - t) * (x - f(x, rows.t)) / t, rows.r)
     torch.testing.assert_close(stepper.losses.pair(rows, False)[1], expected, atol=1e-4, rtol=0)
@@ -229,7 +230,7 @@ def test_blocks_compile_whole_and_only_once(kind):
     usual = {"precision": "paired", "dropout": 0.2, "optimizer": "radam", "batch": 24, "gap_min": 0.1}
     compiled, eager = stepper_of(kind, **usual), stepper_of(kind, **usual)
     torch._dynamo.reset()
-    compiled.losses.advance = compiled_advance(backend=lambda graph, inputs: graphs.append(graph) or graph)
+    compiled.losses.run_block = compiled_run_block(backend=lambda graph, inputs: graphs.append(graph) or graph)
     counts, teacher_rows = [], set()
     for step in range(4):
         teacher_rows.add(draw(eager.config, step, 0.1, np.arange(24)).teacher.sum())

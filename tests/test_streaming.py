@@ -13,10 +13,11 @@ from hypothesis import strategies as st
 from servers import HAS_SEAWEED
 from support import make_shards
 
-from tcm_ray import TcmError, storage
+from tcm_ray import TcmError
 from tcm_ray.data.loader import batches
-from tcm_ray.data.order import Order
+from tcm_ray.data.order import SampleOrder
 from tcm_ray.data.shards import Shards
+from tcm_ray.io import storage
 
 
 def global_batch(order, step, batch, workers):
@@ -28,18 +29,20 @@ def global_batch(order, step, batch, workers):
 
 @given(st.integers(1, 700), st.integers(1, 128), st.integers(1, 300), st.integers(1, 70), st.integers(0, 9))
 def test_each_sample_once_an_epoch_for_any_number_of_workers(count, block, batch, workers, seed):
-    order = Order(count, block, seed)
+    order = SampleOrder(count, block, seed)
     steps = range(-(-2 * count // batch))
     stream = np.concatenate([order.share(step, batch, 0, 1)[1] for step in steps])
     assert sorted(stream[:count]) == sorted(stream[count : 2 * count]) == list(range(count))
     step = steps[len(steps) // 2]
-    assert np.array_equal(global_batch(Order(count, block, seed), step, batch, workers), stream[step * batch :][:batch])
+    assert np.array_equal(
+        global_batch(SampleOrder(count, block, seed), step, batch, workers), stream[step * batch :][:batch]
+    )
     assert count < 200 or not np.array_equal(stream[:count], stream[count : 2 * count])
 
 
 @pytest.mark.parametrize(("count", "batch", "workers"), [(50_000, 512, 64), (1_281_167, 1024, 64), (50_000, 16, 4)])
 def test_workers_get_equal_shares(count, batch, workers):
-    order = Order(count, 128, 0)
+    order = SampleOrder(count, 128, 0)
     assert {len(order.share(3, batch, rank, workers)[0]) for rank in range(workers)} == {batch // workers}
 
 
@@ -60,7 +63,7 @@ def many(tmp_path_factory):
 
 
 def test_batches_hold_the_ordered_samples_for_any_number_of_shards(shards, tmp_path):
-    everything, order = Shards(shards).rows(0, 300), Order(300, 128, 0)
+    everything, order = Shards(shards).rows(0, 300), SampleOrder(300, 128, 0)
     for step, batch in enumerate(taken(Shards(shards), 8, rank=1, workers=3, first_step=200_000), 200_000):
         rows, samples = order.share(step, 50, 1, 3)
         assert_same([batch], [(rows, everything.images[samples], everything.labels[samples])])

@@ -7,9 +7,9 @@ import pytest
 import yaml
 from support import run_process
 
-from tcm_ray import model_folder
 from tcm_ray.errors import DivergedError
 from tcm_ray.evaluation import records
+from tcm_ray.models import model_folder
 from tcm_ray.training import loop
 
 COMPARISON, RATES = "Stage 2 against more of stage 1", "Learning rates"

@@ -5,11 +5,12 @@ from pathlib import Path
 import pytest
 from support import Process, config_of, make_shards, quick, run_process, wait_for
 
-from tcm_ray import Generator, model_folder
+from tcm_ray import Generator
 from tcm_ray.cli import train
 from tcm_ray.evaluation import records
-from tcm_ray.sweep import space
-from tcm_ray.sweep.ledger import Ledger, Trial
+from tcm_ray.models import model_folder
+from tcm_ray.tuning import space
+from tcm_ray.tuning.history import Trial, TrialHistory
 
 BASE = config_of("stage2", t_prime=1, rho=0.25, w_b=0.1)
 
@@ -62,12 +63,12 @@ def test_ranges_from_a_config_file(tcm, tmp_path):
 
 
 def test_asha_remembers_its_rungs_and_its_grace_period(tmp_path):
-    from tcm_ray.cluster.tuning import _Referee
+    from tcm_ray.cluster.tuning import _TrialScheduler
 
-    ledger, base = Ledger(str(tmp_path)), config_of("stage2", max_steps=90)
-    fresh = _Referee(ledger, base, 20)
-    ledger.record(Trial(number=0, point={}, state="finished", scores={10: 1.0, 20: 1.0}))
-    resumed = _Referee(Ledger(str(tmp_path)), base, 20)
+    history, base = TrialHistory(str(tmp_path)), config_of("stage2", max_steps=90)
+    fresh = _TrialScheduler(history, base, 20)
+    history.add(Trial(number=0, point={}, state="finished", scores={10: 1.0, 20: 1.0}))
+    resumed = _TrialScheduler(TrialHistory(str(tmp_path)), base, 20)
     assert [fresh._verdict(1, 20, 5.0), resumed._verdict(1, 10, 5.0)] == ["CONTINUE", "CONTINUE"]
     assert [resumed._verdict(1, 20, 5.0), resumed._verdict(2, 20, 0.5)] == ["STOP", "CONTINUE"]
 
@@ -83,27 +84,27 @@ def test_a_killed_sweep_resumes_and_stops_trials_in_inception_features(
     with Process(tmp_path / "first", "sweep", *flags) as first:
         first.until(lambda: "finished at" in first.output, 400)
     wait_for(lambda: not on_cluster.processes("ray::RayTrainWorker"))
-    before = [trial for trial in Ledger(str(run)).history.trials if trial.state != "running"]
+    before = [trial for trial in TrialHistory(str(run)).record.trials if trial.state != "running"]
     written = [Path(run, f"sweep/trials/{trial.number:03d}/stage2/config.yaml").stat().st_mtime for trial in before]
     assert "another ranges" in tcm.refuses("sweep", *flags, "--ranges", "w_b=1,2")
     run_process(tmp_path / "second", "sweep", *flags)
 
-    history = Ledger(str(run)).history
-    assert all(trial == history.trials[trial.number] for trial in before)
+    record = TrialHistory(str(run)).record
+    assert all(trial == record.trials[trial.number] for trial in before)
     assert written == [Path(run, f"sweep/trials/{t.number:03d}/stage2/config.yaml").stat().st_mtime for t in before]
     rows = {float(row["learning_rate"]): row for row in csv.DictReader((run / "sweep/trials.csv").open())}
     assert rows[30]["state"] == "diverged" and rows[1e-9]["state"] == "finished" and rows[1e-9]["fd_inception"]
-    stopped = [trial for trial in history.trials if trial.state == "stopped"]
+    stopped = [trial for trial in record.trials if trial.state == "stopped"]
     assert stopped and all(
         records.read_rows(f"{run}/sweep/trials/{t.number:03d}/stage2")[-1]["step"] <= 10 for t in stopped
     )
     assert all(row["boundary_loss"] > 0 for row in records.read_rows(f"{run}/sweep/trials/000/stage2"))
     (winner,) = (rate for rate, row in rows.items() if row["winner"])
-    assert float(rows[winner]["on_fresh_seeds"]) == min(history.rescored.values())
+    assert float(rows[winner]["on_fresh_seeds"]) == min(record.rescored.values())
     assert Generator.load(run / "sweep/best/generator").info.lineage[-1]["settings"]["learning_rate"] == winner
     assert model_folder.read_info(f"{run}/sweep/best/generator").mid_time == 0.7
     assert (
-        train.resolve(train.Options, "", "stage2", ["--config", f"{run}/sweep/best/config.yaml"])[2].learning_rate
+        train.resolve(train.TrainOptions, "", "stage2", ["--config", f"{run}/sweep/best/config.yaml"])[2].learning_rate
         == winner
     )
     wait_for(lambda: not on_cluster.processes("ray::RayTrainWorker"))

@@ -11,11 +11,13 @@ import pytest
 import torch
 from support import REFERENCE, Process, config_of, departure, make_model, make_shards, noise_images, quick, weights_of
 
-from tcm_ray import Generator, model_folder, storage
+from tcm_ray import Generator
 from tcm_ray.data import manifest
 from tcm_ray.errors import DivergedError
 from tcm_ray.evaluation import records
-from tcm_ray.training import commits, health, lease
+from tcm_ray.io import lease, storage
+from tcm_ray.models import model_folder
+from tcm_ray.training import commits, health
 from tcm_ray.training.step import Stepper
 
 TINY = """

@@ -15,7 +15,7 @@ from tcm_ray.data.shards import Shards
 from tcm_ray.evaluation.distances import Gaussian, frechet
 from tcm_ray.evaluation.features import extractor
 from tcm_ray.evaluation.scorer import Scorer
-from tcm_ray.team import Team
+from tcm_ray.runtime.distributed import ProcessGroup
 
 
 def write_random_inception(path: str) -> str:
@@ -49,8 +49,8 @@ class Pixels(torch.utils.data.Dataset[torch.Tensor]):
 
 def _scoring(inputs: Inputs) -> Result:
     """Both sides have the reference's statistics cached, and load their network once."""
-    team = Team.alone()
-    count = 10_000 if team.device.type == "cuda" else 256
+    group = ProcessGroup.alone()
+    count = 10_000 if group.device.type == "cuda" else 256
     shards = Shards(fixtures.shards(inputs.scratch, None, 64))
     real = shards.rows(0, 64).images
     images = np.random.default_rng(0).integers(0, 256, (count, 32, 32, 3), np.uint8)
@@ -65,13 +65,13 @@ def _scoring(inputs: Inputs) -> Result:
             cache_root=inputs.scratch,
             feature_extractor_weights_path=weights,
             fid=True,
-            cuda=team.device.type == "cuda",
+            cuda=group.device.type == "cuda",
             verbose=False,
         )
 
     def ours(count: int) -> None:
         extractor.cache_clear()
-        scorer = Scorer(shards, [extractor("inception", weights, team.device)], team)
+        scorer = Scorer(shards, [extractor("inception", weights, group.device)], group)
         scorer.of_images(lambda start, stop: images[start:stop], count)
 
     ours(8)

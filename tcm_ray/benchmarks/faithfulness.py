@@ -5,14 +5,15 @@ from collections.abc import Iterator
 
 import torch.nn.functional as F
 
-from tcm_ray import model_folder, storage
 from tcm_ray.benchmarks import Inputs, Result, fixtures
 from tcm_ray.benchmarks.plain import lively
 from tcm_ray.data.blocks import Samples
 from tcm_ray.data.manifest import holds_shards
 from tcm_ray.data.shards import Shards
-from tcm_ray.hardware import best_device
-from tcm_ray.networks.backbone import Backbone
+from tcm_ray.io import storage
+from tcm_ray.models import model_folder
+from tcm_ray.models.backbone import Backbone
+from tcm_ray.runtime.hardware import best_device
 from tcm_ray.training.plan import new_backbone
 from tcm_ray.training.residuals import TIMES, residuals
 

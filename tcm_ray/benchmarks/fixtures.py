@@ -6,14 +6,14 @@ import tarfile
 import numpy as np
 from PIL import Image
 
-from tcm_ray.config import Config, StageName
+from tcm_ray.config.sections import StageConfig, StageName
+from tcm_ray.config.settings import ConfigFile, Layers
 from tcm_ray.data import prepare
 from tcm_ray.data.pixels import Recipe
-from tcm_ray.parallel import local_pool
-from tcm_ray.settings import ConfigFile, Layers
+from tcm_ray.runtime.parallel import local_pool
 
 
-def preset(name: str, stage: StageName) -> Config:
+def preset(name: str, stage: StageName) -> StageConfig:
     return Layers(name, ConfigFile()).before_flags(stage)
 
 

@@ -9,25 +9,25 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tcm_ray import settings
 from tcm_ray.benchmarks import Inputs, Result, fixtures
 from tcm_ray.cluster import connection, launch
-from tcm_ray.config import Config
+from tcm_ray.config import settings
+from tcm_ray.config.sections import StageConfig
 from tcm_ray.data.loader import Batch
 from tcm_ray.data.shards import Shards
-from tcm_ray.team import Team
+from tcm_ray.runtime.distributed import ProcessGroup
 from tcm_ray.training import loop
-from tcm_ray.training.events import Channel, Event, Logged
+from tcm_ray.training.events import Event, Events, Logged
 from tcm_ray.training.plan import make_plan
 
 _STEPS, _ROUNDS = 10, 3
 
 
-def _bare_rate(config: Config, team: Team, steps: int) -> float:
+def _bare_rate(config: StageConfig, group: ProcessGroup, steps: int) -> float:
     """Images a second with one batch held in memory, and nothing logged or saved."""
     shards = Shards(config.data or "")
-    stepper = loop.make_stepper(make_plan(config, shards.manifest), team)
-    rows = np.array_split(np.arange(config.batch), team.size)[team.rank]
+    stepper = loop.make_stepper(make_plan(config, shards.manifest), group)
+    rows = np.array_split(np.arange(config.batch), group.size)[group.rank]
     batch, numbers = Batch(rows, *shards.rows(0, len(rows))), itertools.count()
     for count in (2, steps):
         started = time.perf_counter()
@@ -35,27 +35,27 @@ def _bare_rate(config: Config, team: Team, steps: int) -> float:
     return steps * config.batch / (time.perf_counter() - started)
 
 
-def _steady_rate(config: Config, team: Team, channel: Channel) -> tuple[float, float]:
+def _steady_rate(config: StageConfig, group: ProcessGroup, events: Events) -> tuple[float, float]:
     """The loop from its first checkpoint to its last before the evaluation, between two timings of the bare step."""
     logged = {}
 
-    def tell(event: Event) -> None:
-        channel.tell(event)
+    def emit(event: Event) -> None:
+        events.emit(event)
         if isinstance(event, Logged):
             logged[event.row["step"]] = time.perf_counter()
 
-    before = _bare_rate(config, team, 2 * _STEPS)
-    loop.train([config], team, dataclasses.replace(channel, tell=tell))
+    before = _bare_rate(config, group, 2 * _STEPS)
+    loop.train([config], group, dataclasses.replace(events, emit=emit))
     first, last = min(logged), config.max_steps - 1
     whole = (last - first) * config.batch / (logged[last] - logged[first])
-    return whole, statistics.fmean([before, _bare_rate(config, team, 2 * _STEPS)])
+    return whole, statistics.fmean([before, _bare_rate(config, group, 2 * _STEPS)])
 
 
-def _two_workers(config: Config, team: Team, channel: Channel) -> tuple[float, float]:
+def _two_workers(config: StageConfig, group: ProcessGroup, events: Events) -> tuple[float, float]:
     together, apart = [], []
     for _ in range(_ROUNDS):
-        together.append(_bare_rate(settings.changed(config, batch=2 * config.batch), team, _STEPS))
-        apart.append(sum(team.gather(_bare_rate(config, Team(team.device), _STEPS))))
+        together.append(_bare_rate(settings.changed(config, batch=2 * config.batch), group, _STEPS))
+        apart.append(sum(group.gather(_bare_rate(config, ProcessGroup(group.device), _STEPS))))
     return statistics.median(together), statistics.median(apart)
 
 
@@ -74,5 +74,5 @@ def run(inputs: Inputs) -> Iterator[Result]:
     with connection.connected(2):
         for name, function, workers in (("steady-rate", _steady_rate, 1), ("two-workers", _two_workers, 2)):
             if name in inputs.names:
-                ours, baseline = launch.run_on_team(functools.partial(function, config), True, workers, [])
+                ours, baseline = launch.run_distributed(functools.partial(function, config), True, workers, [])
                 yield Result(name, ours, baseline, "images/s")

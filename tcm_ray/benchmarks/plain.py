@@ -13,13 +13,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tcm_ray.config import Config
-from tcm_ray.method import objectives
-from tcm_ray.method.preconditioning import denoise, per_row
-from tcm_ray.networks import layers, registry
-from tcm_ray.networks.arithmetic import EXACT, Exact
-from tcm_ray.networks.backbone import Backbone, Context
-from tcm_ray.networks.spec import BackboneSpec
+from tcm_ray.config.sections import StageConfig
+from tcm_ray.method import losses
+from tcm_ray.method.preconditioners import denoise, per_row
+from tcm_ray.models import registry
+from tcm_ray.models.backbone import Backbone, Context
+from tcm_ray.models.backbones import layers
+from tcm_ray.models.precision import EXACT, Exact
+from tcm_ray.models.spec import BackboneSpec
 from tcm_ray.training.draws import draw
 
 
@@ -74,7 +75,7 @@ class PlainNetwork(torch.nn.Module):
 
 
 class PlainStepper:
-    def __init__(self, config: Config, network: Backbone, device: torch.device, half: bool = False) -> None:
+    def __init__(self, config: StageConfig, network: Backbone, device: torch.device, half: bool = False) -> None:
         self.config, self.device = config, device
         plain = functools.partial(PlainNetwork, network, config.dropout, config.dropout_up_to, half)
         self.student = plain().to(device)
@@ -95,15 +96,15 @@ class PlainStepper:
         pieces = (tensor.split(config.micro_batch or config.batch) for tensor in (images, labels, noise, *drawn))
         self.optimizer.zero_grad()
         for clean, classes, epsilon, t, r, weights, from_teacher in zip(*pieces, strict=True):
-            prediction = self._denoise(self.student, objectives.noised(clean, epsilon, t), t, classes, step)
+            prediction = self._denoise(self.student, losses.noised(clean, epsilon, t), t, classes, step)
             with torch.no_grad():
-                earlier = objectives.noised(clean, epsilon, r)
+                earlier = losses.noised(clean, epsilon, r)
                 target = self._denoise(self.student, earlier, r, classes, step)
                 if self.teacher is not None:
                     target = torch.where(
                         per_row(from_teacher), self._denoise(self.teacher, earlier, r, classes, step), target
                     )
-            loss = weights @ objectives.consistency_loss(prediction, target, t, r, config.huber_c, config.weighting)
+            loss = weights @ losses.consistency_loss(prediction, target, t, r, config.huber_c, config.weighting)
             self.scaler.scale(loss).backward()
             total += loss.item()
         self.scaler.step(self.optimizer)

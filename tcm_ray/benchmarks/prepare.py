@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from PIL import Image, ImageOps
 
-from tcm_ray import storage
 from tcm_ray.benchmarks import Inputs, Result, fixtures, in_new_process, peak_megabytes, seconds
+from tcm_ray.io import storage
 
 
 def _files(source: str) -> Iterator[tuple[str, bytes]]:

@@ -9,11 +9,11 @@ import torch
 from tcm_ray.benchmarks import Inputs, Result, fixtures, seconds
 from tcm_ray.benchmarks.plain import PlainNetwork, lively
 from tcm_ray.benchmarks.step import share_of_peak
-from tcm_ray.config import T_MAX, SamplingPrecision
-from tcm_ray.generator import Generator
-from tcm_ray.hardware import best_device, turn_off_tf32
-from tcm_ray.method.preconditioning import denoise, to_pixels
-from tcm_ray.model_folder import ModelInfo
+from tcm_ray.config.sections import T_MAX, SamplingPrecision
+from tcm_ray.method.preconditioners import denoise, to_pixels
+from tcm_ray.models.generator import Generator
+from tcm_ray.models.model_folder import ModelInfo
+from tcm_ray.runtime.hardware import best_device, turn_off_tf32
 from tcm_ray.training.plan import new_backbone
 
 _CASES: dict[str, SamplingPrecision] = {"cifar10": "float32", "cifar10-bfloat16": "bfloat16"}

@@ -9,14 +9,15 @@ from collections.abc import Iterator
 
 import aiohttp
 
-from tcm_ray import model_folder, storage
 from tcm_ray.benchmarks import Inputs, Result, seconds
 from tcm_ray.benchmarks.plain import lively
 from tcm_ray.cluster.connection import connected
-from tcm_ray.generator import Generator
-from tcm_ray.hardware import keep_freed_memory
-from tcm_ray.model_folder import ModelInfo
-from tcm_ray.networks.spec import BackboneSpec
+from tcm_ray.io import storage
+from tcm_ray.models import model_folder
+from tcm_ray.models.generator import Generator
+from tcm_ray.models.model_folder import ModelInfo
+from tcm_ray.models.spec import BackboneSpec
+from tcm_ray.runtime.hardware import keep_freed_memory
 
 _STAND_IN = BackboneSpec(
     kind="ddpmpp", size=32, channels=3, width=128, multipliers=(1, 2, 2), blocks=3, attention=(16,)

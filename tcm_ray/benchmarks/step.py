@@ -8,16 +8,16 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from tcm_ray import settings
 from tcm_ray.benchmarks import Inputs, Result, fixtures, in_new_process, peak_megabytes, seconds
 from tcm_ray.benchmarks.plain import PlainStepper, lively
-from tcm_ray.config import Config, StageName
+from tcm_ray.config import settings
+from tcm_ray.config.sections import StageConfig, StageName
 from tcm_ray.data.loader import Batch
-from tcm_ray.hardware import best_device, turn_off_tf32
-from tcm_ray.method.preconditioning import from_pixels
-from tcm_ray.networks import registry
-from tcm_ray.networks.spec import BackboneSpec
-from tcm_ray.team import Team
+from tcm_ray.method.preconditioners import from_pixels
+from tcm_ray.models import registry
+from tcm_ray.models.spec import BackboneSpec
+from tcm_ray.runtime.distributed import ProcessGroup
+from tcm_ray.runtime.hardware import best_device, turn_off_tf32
 from tcm_ray.training import forecast
 from tcm_ray.training.plan import new_backbone
 from tcm_ray.training.step import Stepper
@@ -30,7 +30,7 @@ _CASES: dict[str, tuple[str, StageName, int, tuple[int, int], tuple[int, int]]] 
 }
 
 
-def _time_step(config: Config, spec: BackboneSpec, ours: bool) -> tuple[float, float, str, float]:
+def _time_step(config: StageConfig, spec: BackboneSpec, ours: bool) -> tuple[float, float, str, float]:
     """Images a second, peak megabytes, the precision, and the seconds until the first step had ended."""
     turn_off_tf32()
     started = time.perf_counter()
@@ -42,7 +42,7 @@ def _time_step(config: Config, spec: BackboneSpec, ours: bool) -> tuple[float, f
     labels = random.integers(0, max(spec.classes, 1), config.batch)
     if ours:
         teacher = copy.deepcopy(network) if config.stage == "stage2" else None
-        stepper = Stepper(config, network, teacher, Team(device), first_gap=config.gap_min)
+        stepper = Stepper(config, network, teacher, ProcessGroup(device), first_gap=config.gap_min)
         precision = stepper.precision
 
         def step() -> None:

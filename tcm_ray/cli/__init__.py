@@ -3,8 +3,8 @@
 import importlib
 import sys
 
-from tcm_ray.console import say
-from tcm_ray.errors import StoppedError, TcmError
+from tcm_ray.errors import StoppedError, TcmError, describe
+from tcm_ray.io import console
 
 COMMANDS = {
     "prepare": ("prepare", "Turn images into shards"),
@@ -35,17 +35,19 @@ def main(arguments: list[str] | None = None) -> int:
 
         print(version("tcm-ray"))
         return 0
-    try:
-        if command not in COMMANDS:
-            raise TcmError(f"unknown command {command!r}; there are {', '.join(COMMANDS)}")
-        importlib.import_module(f"tcm_ray.cli.{COMMANDS[command][0]}").main(command, rest)
-    except StoppedError as error:
-        say(str(error))
-        return 130
-    except KeyboardInterrupt:
-        say("interrupted")
-        return 130
-    except (TcmError, OSError) as error:
-        say(f"error: {error}")
-        return 1
+    with console.shown():
+        try:
+            if command not in COMMANDS:
+                raise TcmError(f"unknown command {command!r}; there are {', '.join(COMMANDS)}")
+            importlib.import_module(f"tcm_ray.cli.{COMMANDS[command][0]}").main(command, rest)
+        except StoppedError as error:
+            console.say(str(error))
+            return 130
+        except KeyboardInterrupt:
+            console.say("interrupted")
+            return 130
+        except (TcmError, OSError) as error:
+            reason = str(error) if isinstance(error, TcmError) else describe(error)
+            console.say("error: " + reason.replace("\n", "\\n"))
+            return 1
     return 0

@@ -9,17 +9,18 @@ from typing import Annotated
 
 import tyro
 
-from tcm_ray import benchmarks, settings, storage
+from tcm_ray import benchmarks
 from tcm_ray.cli.parsing import parse
-from tcm_ray.console import say
-from tcm_ray.errors import require
+from tcm_ray.errors import require, unknown
+from tcm_ray.io import storage
+from tcm_ray.io.console import say
 
 _NEED_RAY = ("job", "serve")
 _BASELINES = {"loader": "webdataset", "prepare": "webdataset", "serve": "aiohttp"}
 
 
 @dataclass(frozen=True)
-class Options:
+class BenchmarkOptions:
     """Times this package beside plain baselines, in one run. A ratio above 1 is in our favour."""
 
     names: Annotated[tuple[str, ...], tyro.conf.Positional, tyro.conf.arg(metavar="NAME...")] = ()
@@ -42,7 +43,7 @@ def _chosen(names: tuple[str, ...]) -> dict[str, frozenset[str]]:
     names = (*(name for name in names if name != "headline"), *(benchmarks.HEADLINE if "headline" in names else ()))
     for name in names:
         if name not in cases and name not in benchmarks.GROUPS:
-            raise settings.unknown("benchmark", name, ["headline", *benchmarks.GROUPS, *cases])
+            raise unknown("benchmark", name, ["headline", *benchmarks.GROUPS, *cases])
     has_ray = importlib.util.find_spec("ray") is not None
     names = names or tuple(group for group in benchmarks.GROUPS if has_ray or group not in _NEED_RAY)
     return {
@@ -53,7 +54,7 @@ def _chosen(names: tuple[str, ...]) -> dict[str, frozenset[str]]:
 
 
 def main(command: str, arguments: list[str]) -> None:
-    options = parse(Options, command, arguments)
+    options = parse(BenchmarkOptions, command, arguments)
     rows = []
     chosen = _chosen(options.names)
     for group in chosen.keys() & _BASELINES:

@@ -10,18 +10,19 @@ from typing import Annotated, Any, get_args
 import tyro
 from annotated_types import Ge, Le
 
-from tcm_ray import model_folder, storage
 from tcm_ray.cli.parsing import parse
-from tcm_ray.config import Count, FeatureName, SamplingPrecision, Time
-from tcm_ray.console import say
+from tcm_ray.config.sections import Count, FeatureName, SamplingPrecision, Time
 from tcm_ray.errors import TcmError
-from tcm_ray.model_folder import ModelInfo
+from tcm_ray.io import storage
+from tcm_ray.io.console import say
+from tcm_ray.models import model_folder
+from tcm_ray.models.model_folder import ModelInfo
 
 _STANDARD_SAMPLES, _RANDOM_FEATURE_SAMPLES = 50_000, 10_000
 
 
 @dataclass(frozen=True)
-class Options:
+class EvaluateOptions:
     """Scores a generator, a diffusion model, or a folder or .npz file of images, against real images."""
 
     model: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="MODEL")]
@@ -58,7 +59,7 @@ class Options:
 
 
 def main(command: str, arguments: list[str]) -> None:
-    options = parse(Options, command, arguments)
+    options = parse(EvaluateOptions, command, arguments)
     with contextlib.ExitStack() as scratch:
         score = _evaluate(options, scratch)
     if "fd_inception" in score:
@@ -91,7 +92,7 @@ def _is_reference(location: str) -> bool:
         return zipfile.is_zipfile(file) and "mu.npy" in zipfile.ZipFile(file).namelist()
 
 
-def _check(options: Options, info: ModelInfo | None, is_reference: bool) -> None:
+def _check(options: EvaluateOptions, info: ModelInfo | None, is_reference: bool) -> None:
     for_models = options.steps or options.repeats > 1 or options.dfid_times or options.search_mid_time
     if info is None and for_models:
         raise TcmError("--steps, --repeats, --dfid-times and --search-mid-time need a generator, not images")
@@ -101,7 +102,7 @@ def _check(options: Options, info: ModelInfo | None, is_reference: bool) -> None
         raise TcmError(f"{options.data}: holds statistics only; --dfid-times and several --features need the images")
 
 
-def _evaluate(options: Options, scratch: contextlib.ExitStack) -> dict[str, Any]:
+def _evaluate(options: EvaluateOptions, scratch: contextlib.ExitStack) -> dict[str, Any]:
     from tcm_ray.cluster import connection, launch
     from tcm_ray.data import manifest, named, prepare
     from tcm_ray.data.pixels import Recipe
@@ -172,4 +173,6 @@ def _evaluate(options: Options, scratch: contextlib.ExitStack) -> dict[str, Any]
     )
     paths = [storage.join(subject, model_folder.CONFIG if info else manifest.NAME)]
     paths.append(storage.join(real, manifest.NAME) if data else real)
-    return launch.run_on_team(lambda team, channel: job.run(team, channel.progress), use_ray, options.workers, paths)
+    return launch.run_distributed(
+        lambda group, channel: job.run(group, channel.progress), use_ray, options.workers, paths
+    )

@@ -6,13 +6,14 @@ from typing import Annotated
 import tyro
 from annotated_types import Ge, Le
 
-from tcm_ray import model_folder, storage
 from tcm_ray.cli.parsing import parse
 from tcm_ray.errors import TcmError, require
+from tcm_ray.io import storage
+from tcm_ray.models import model_folder
 
 
 @dataclass(frozen=True)
-class Options:
+class ExportOptions:
     """Writes a generator as a torch.export program that runs without this package, with a model card."""
 
     model: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="MODEL")]
@@ -28,12 +29,12 @@ class Options:
 
 
 def main(command: str, arguments: list[str]) -> None:
-    options = parse(Options, command, arguments)
+    options = parse(ExportOptions, command, arguments)
     model, destination = storage.absolute(options.model), storage.absolute(options.destination)
     model_folder.read_info(model)
     if options.onnx:
         require("onnxscript", "onnx", "ONNX")
-    from tcm_ray.export import program
+    from tcm_ray.models.exporters import program
 
     present = storage.list_files(destination)
     if present and program.PROGRAM not in present:

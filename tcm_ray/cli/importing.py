@@ -6,17 +6,18 @@ from typing import Annotated
 import tyro
 from annotated_types import Ge
 
-from tcm_ray import model_folder, storage
 from tcm_ray.cli.parsing import parse
 from tcm_ray.errors import TcmError
-from tcm_ray.model_folder import ModelInfo
+from tcm_ray.io import storage
+from tcm_ray.models import model_folder
+from tcm_ray.models.model_folder import ModelInfo
 
 PUBLISHED_LICENCE = "CC-BY-NC-SA-4.0"
 _IMAGENET_MID_TIME = 1.526
 
 
 @dataclass(frozen=True)
-class Options:
+class ImportOptions:
     """Turns a published EDM, EDM2, ECT or TCM checkpoint into a generator folder, without running its code."""
 
     file: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="FILE")]
@@ -29,13 +30,13 @@ class Options:
 
 
 def main(command: str, arguments: list[str]) -> None:
-    options = parse(Options, command, arguments)
+    options = parse(ImportOptions, command, arguments)
     source, destination = storage.absolute(options.file), storage.absolute(options.destination)
     taken = (storage.exists(storage.join(destination, name)) for name in (model_folder.CONFIG, model_folder.WEIGHTS))
     if any(taken) and not options.overwrite:
         raise TcmError(f"{destination}: holds a model already; pass --overwrite to replace it")
     from tcm_ray.evaluation.weights import sha256
-    from tcm_ray.networks import published
+    from tcm_ray.models.importers import published
 
     with storage.reading(source) as path, open(path, "rb") as file:
         found, digest = published.read(file, source), sha256(path)

@@ -7,9 +7,9 @@ import tyro
 from pydantic import TypeAdapter, ValidationError
 
 from tcm_ray.cli import COMMANDS
-from tcm_ray.documents import explain
-from tcm_ray.errors import TcmError
-from tcm_ray.settings import unknown
+from tcm_ray.config.sections import field_names
+from tcm_ray.errors import TcmError, unknown
+from tcm_ray.io.documents import explain
 
 T = TypeVar("T")
 
@@ -31,3 +31,8 @@ def parse[T](options: type[T], command: str, arguments: list[str], default: T | 
         return TypeAdapter(options).validate_python(vars(parsed))
     except ValidationError as error:
         raise TcmError(explain(error)) from error
+
+
+def keywords(options: object, settings: type) -> dict[str, Any]:
+    """The options that are keyword arguments of the API."""
+    return {name: getattr(options, name) for name in field_names(settings)}

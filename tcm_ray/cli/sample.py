@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import tyro
 
-from tcm_ray import model_folder, storage
 from tcm_ray.cli.parsing import parse
-from tcm_ray.config import SamplingPrecision
-from tcm_ray.console import progress
+from tcm_ray.config.sections import SamplingPrecision
 from tcm_ray.errors import TcmError
+from tcm_ray.io import storage
+from tcm_ray.io.console import progress
+from tcm_ray.models import model_folder
 
 if TYPE_CHECKING:
     import numpy as np
@@ -23,7 +24,7 @@ MAX_IMAGES, MAX_GRID_IMAGES = 10_000_000, 4096
 
 
 @dataclass(frozen=True)
-class Options:
+class SampleOptions:
     """Draws images from a generator."""
 
     model: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="MODEL")]
@@ -55,7 +56,7 @@ def parse_seeds(text: str) -> list[range]:
 
 
 def main(command: str, arguments: list[str]) -> None:
-    options = parse(Options, command, arguments)
+    options = parse(SampleOptions, command, arguments)
     ranges, out = parse_seeds(options.seeds), storage.absolute(options.out)
     count, suffix = sum(map(len, ranges)), out.lower().rpartition(".")[2]
     if suffix == "png" and count > MAX_GRID_IMAGES:
@@ -65,13 +66,13 @@ def main(command: str, arguments: list[str]) -> None:
     spec = model_folder.read_info(storage.absolute(options.model)).backbone
     import numpy as np
 
-    from tcm_ray import pictures
-    from tcm_ray.generator import BATCHES_IN_FLIGHT, Generator
-    from tcm_ray.hardware import keep_freed_memory
+    from tcm_ray.io import pictures
+    from tcm_ray.models.generator import BATCHES_IN_FLIGHT, Generator
+    from tcm_ray.runtime.hardware import keep_freed_memory
 
     keep_freed_memory()
     generator = Generator.load(options.model, precision=options.precision, compile=options.compile)
-    generator.orders(
+    generator.requests(
         [seeds[-1] for seeds in ranges], options.steps, options.label
     )  # refuses before anything is written
 

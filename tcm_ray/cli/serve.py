@@ -10,18 +10,19 @@ from typing import Annotated
 import tyro
 from annotated_types import Ge, Le
 
-from tcm_ray import model_folder, storage
 from tcm_ray.cli.parsing import parse
-from tcm_ray.config import Count, SamplingPrecision
-from tcm_ray.console import say
+from tcm_ray.config.sections import Count, SamplingPrecision
 from tcm_ray.errors import TcmError
+from tcm_ray.io import storage
+from tcm_ray.io.console import say
+from tcm_ray.models import model_folder
 
 Port = Annotated[int, Ge(1), Le(65535)]
 _SHORTEST_TOKEN = 16
 
 
 @dataclass(frozen=True)
-class Options:
+class ServeOptions:
     """Serves a generator over HTTP with Ray Serve, until it is stopped."""
 
     model: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="MODEL")]
@@ -40,7 +41,7 @@ class Options:
     """The port of Prometheus metrics, where this command starts its own cluster. They need RAY_AUTH_TOKEN."""
 
 
-def _check(options: Options) -> None:
+def _check(options: ServeOptions) -> None:
     from tcm_ray.cluster.connection import existing_address
     from tcm_ray.serving.gate import is_loopback
 
@@ -62,7 +63,7 @@ def _check(options: Options) -> None:
 
 
 def main(command: str, arguments: list[str]) -> None:
-    options = parse(Options, command, arguments)
+    options = parse(ServeOptions, command, arguments)
     _check(options)
     from tcm_ray.cluster.connection import connected
 

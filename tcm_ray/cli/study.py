@@ -7,15 +7,16 @@ from typing import Annotated, Literal
 
 from annotated_types import Ge, Le
 
-from tcm_ray import settings, storage
 from tcm_ray.cli import train
-from tcm_ray.config import Count, FeatureName
-from tcm_ray.console import say
+from tcm_ray.config import settings
+from tcm_ray.config.sections import Count, FeatureName
 from tcm_ray.errors import TcmError
+from tcm_ray.io import storage
+from tcm_ray.io.console import say
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(train.Options):
+class StudyOptions(train.TrainOptions):
     """Tests the paper's claims, into RUN/study. Run again, it resumes. Other options set stage 2's base config."""
 
     repeats: Annotated[int, Ge(1), Le(20)] = 3
@@ -34,7 +35,7 @@ class Options(train.Options):
 
 
 def main(command: str, arguments: list[str]) -> None:
-    options, layers, base = train.resolve(Options, command, "stage2", arguments)
+    options, layers, base = train.resolve(StudyOptions, command, "stage2", arguments)
     widths = (base.width, *((base.width // 2,) if options.other_widths is None else options.other_widths))
     if base.init:
         raise TcmError("a study trains its own starting models, one for each seed, so it cannot take --init")
@@ -49,9 +50,10 @@ def main(command: str, arguments: list[str]) -> None:
         return
     from tcm_ray.cluster import connection
     from tcm_ray.evaluation import records, weights
-    from tcm_ray.training import lease, plan, schedule
+    from tcm_ray.io import lease
+    from tcm_ray.training import plan, stages
 
-    schedule.prepared_folder(base)
+    stages.prepared_folder(base)
     second_weights = weights.anchored(options.second_feature_weights)
     weights.locate(base.features, base.feature_weights)
     weights.locate(options.second_features, second_weights)
@@ -59,7 +61,7 @@ def main(command: str, arguments: list[str]) -> None:
         stack.enter_context(lease.hold(base.run))
         if base.ray:
             stack.enter_context(connection.connected(base.workers or 1))
-        shards = schedule.ready_data(base, functools.partial(connection.decoding_pool, base.ray))
+        shards = stages.ready_data(base, functools.partial(connection.decoding_pool, base.ray))
         base = settings.changed(base, data=shards.folder)
         for width in widths:
             plan.new_backbone(settings.changed(base, width=width), shards.manifest.size, shards.manifest.channels, 0)

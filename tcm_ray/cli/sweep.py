@@ -9,16 +9,17 @@ from typing import Annotated, Any
 from annotated_types import Ge, Gt, Le
 from pydantic import TypeAdapter, ValidationError
 
-from tcm_ray import settings, storage
 from tcm_ray.cli import train
-from tcm_ray.config import Config, field_names
-from tcm_ray.console import say
-from tcm_ray.documents import explain
-from tcm_ray.errors import TcmError
-from tcm_ray.settings import ConfigFile, Layers
-from tcm_ray.sweep import space
-from tcm_ray.sweep.ledger import FOLDER, Ledger
+from tcm_ray.config import settings
+from tcm_ray.config.sections import StageConfig, field_names
+from tcm_ray.config.settings import ConfigFile, Layers
+from tcm_ray.errors import TcmError, unknown
+from tcm_ray.io import storage
+from tcm_ray.io.console import say
+from tcm_ray.io.documents import explain
 from tcm_ray.training.plan import Plan, make_plan, starting_model
+from tcm_ray.tuning import space
+from tcm_ray.tuning.history import FOLDER, TrialHistory
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +39,7 @@ class SweepSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(train.Options, SweepSettings):
+class SweepOptions(train.TrainOptions, SweepSettings):
     """Sweeps stage 2 with Ray Tune, into RUN/sweep. Run again, it resumes. Other options set the base config."""
 
 
@@ -46,7 +47,7 @@ def _from_file(file: ConfigFile) -> dict[str, Any]:
     given = dict(file.sweep)
     for name, value in given.items():
         if name not in field_names(SweepSettings):
-            raise settings.unknown("sweep setting", name, field_names(SweepSettings))
+            raise unknown("sweep setting", name, field_names(SweepSettings))
         if isinstance(value, dict):
             given[name] = [f"{key}={','.join(map(str, v)) if isinstance(v, list) else v}" for key, v in value.items()]
     try:
@@ -56,7 +57,7 @@ def _from_file(file: ConfigFile) -> dict[str, Any]:
 
 
 def main(command: str, arguments: list[str]) -> None:
-    options, layers, base = train.resolve(Options, command, "stage2", arguments, _from_file)
+    options, layers, base = train.resolve(SweepOptions, command, "stage2", arguments, _from_file)
     if not base.ray:
         raise TcmError("a sweep runs on Ray Tune, so it cannot take --no-ray")
     ranges = space.parse_ranges([*(options.ranges or space.usual_ranges(base)), *options.add_ranges], base)
@@ -67,7 +68,7 @@ def main(command: str, arguments: list[str]) -> None:
         train.dry_run(layers, base)
         print(f"# sweep: {searched.size} trials of stage 2 over {', '.join(ranges)}")
         return
-    from tcm_ray.training import lease
+    from tcm_ray.io import lease
 
     train.check_before_writing(layers, base)
     with lease.hold(base.run):
@@ -79,15 +80,17 @@ def main(command: str, arguments: list[str]) -> None:
         _sweep(options, layers, [stage.config for stage in earlier], plan, searched)
 
 
-def _sweep(options: Options, layers: Layers, earlier: list[Config], plan: Plan, searched: space.Space) -> None:
+def _sweep(
+    options: SweepOptions, layers: Layers, earlier: list[StageConfig], plan: Plan, searched: space.Space
+) -> None:
     from tcm_ray.cluster import connection, launch
-    from tcm_ray.sweep import result
     from tcm_ray.training.events import stop_on_signals
+    from tcm_ray.tuning import result
 
     base = settings.changed(plan.config, init=starting_model(plan.config))
     if options.restart:
         storage.remove(storage.join(base.run, FOLDER))
-    ledger = Ledger(base.run)
+    history = TrialHistory(base.run)
     evaluations = math.ceil((options.grace or layers.preset.grace) * base.max_steps / base.eval_every)
     grace = min(evaluations * base.eval_every, base.max_steps)
     shape: dict[str, Any] = {
@@ -99,23 +102,23 @@ def _sweep(options: Options, layers: Layers, earlier: list[Config], plan: Plan, 
         if earlier:
             cluster.enter_context(connection.connected(base.workers or 1))
             launch.train(earlier, layers.preset_name)
-        ledger.claim(json.loads(json.dumps(plan.identity() | shape)))  # if it can, this refuses before Ray starts
+        history.claim(json.loads(json.dumps(plan.identity() | shape)))  # if it can, this refuses before Ray starts
         cluster.enter_context(connection.connected(base.workers or 1))
-        if ledger.history.starting_score is None:  # this also computes the reference that all trials share
+        if history.record.starting_score is None:  # this also computes the reference that all trials share
             metric, (score,) = launch.score_models(base, [base.init or ""])
-            ledger.update(metric=metric, starting_score=score)
-        say(f"sweep: every trial starts from {base.init} ({ledger.history.metric} {ledger.history.starting_score:.4g})")
+            history.update(metric=metric, starting_score=score)
+        say(f"sweep: every trial starts from {base.init} ({history.record.metric} {history.record.starting_score:.4g})")
         from tcm_ray.cluster import tuning
 
         with stop_on_signals() as asked:
             patience = grace if options.early_stopping else None
-            tuning.run_trials(ledger, searched, base, patience, layers.preset_name, asked.is_set)
-        if not ledger.history.rescored:
-            numbers = result.finalists(ledger.history)
-            models = [result.trial_generator(ledger, number) for number in numbers]
+            tuning.run_trials(history, searched, base, patience, layers.preset_name, asked.is_set)
+        if not history.record.rescored:
+            numbers = result.finalists(history.record)
+            models = [result.trial_generator(history, number) for number in numbers]
             _, scores = launch.score_models(base, models, result.FRESH_SEEDS)
-            ledger.update(rescored=dict(zip(numbers, scores, strict=True)))
-    winner, fresh = result.publish(ledger, base, searched.ranges, layers.preset_name), ledger.history.rescored
+            history.update(rescored=dict(zip(numbers, scores, strict=True)))
+    winner, fresh = result.publish(history, base, searched.ranges, layers.preset_name), history.record.rescored
     beside = f"{fresh[0]:.4g}" if 0 in fresh else "diverged"
-    say(f"winner: {winner}, {ledger.history.metric} {fresh[winner.number]:.4g} on fresh seeds")
-    say(f"base settings: {beside}\n{ledger.folder} has best/generator, best/config.yaml, trials.csv and report.html")
+    say(f"winner: {winner}, {history.record.metric} {fresh[winner.number]:.4g} on fresh seeds")
+    say(f"base settings: {beside}\n{history.folder} has best/generator, best/config.yaml, trials.csv and report.html")

@@ -8,17 +8,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from tcm_ray import model_folder, settings, storage
 from tcm_ray.cli.parsing import parse
-from tcm_ray.config import Config, RunSettings, StageName, StageSettings
-from tcm_ray.console import say
+from tcm_ray.config import settings
+from tcm_ray.config.sections import RunSettings, StageConfig, StageName, StageSettings
+from tcm_ray.config.settings import SETTING_NAMES, ConfigFile, Layers
 from tcm_ray.errors import TcmError
-from tcm_ray.settings import SETTING_NAMES, ConfigFile, Layers
+from tcm_ray.io import storage
+from tcm_ray.io.console import say
+from tcm_ray.models import model_folder
 from tcm_ray.training.plan import Plan, finished_steps
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(StageSettings, RunSettings):
+class TrainOptions(StageSettings, RunSettings):
     """Trains one stage, resuming it if it has begun. The defaults shown are those of --preset and --config."""
 
     preset: str = "digits"
@@ -31,16 +33,16 @@ class Options(StageSettings, RunSettings):
     """Print the settings, memory and estimated time, and change nothing."""
 
 
-AnyOptions = TypeVar("AnyOptions", bound=Options)
+AnyOptions = TypeVar("AnyOptions", bound=TrainOptions)
 
 
-def resolve[AnyOptions: Options](
+def resolve[AnyOptions: TrainOptions](
     kind: type[AnyOptions],
     command: str,
     stage: StageName,
     flags: list[str],
     own_defaults: Callable[[ConfigFile], dict[str, Any]] = lambda file: {},
-) -> tuple[AnyOptions, Layers, Config]:
+) -> tuple[AnyOptions, Layers, StageConfig]:
     first = argparse.ArgumentParser(prog=f"tcm {command}", add_help=False, allow_abbrev=False)
     first.add_argument("--preset")
     first.add_argument("--config", default=os.environ.get("TCM_CONFIG") or None)
@@ -57,7 +59,7 @@ def resolve[AnyOptions: Options](
     )
 
 
-def _anchored(config: Config) -> Config:
+def _anchored(config: StageConfig) -> StageConfig:
     """With absolute locations, since workers have another working directory."""
     from tcm_ray.data import named
     from tcm_ray.evaluation.weights import anchored
@@ -74,19 +76,20 @@ def _anchored(config: Config) -> Config:
 
 
 def main(command: str, arguments: list[str]) -> None:
-    options, layers, config = resolve(Options, command, cast(StageName, command), arguments)
+    options, layers, config = resolve(TrainOptions, command, cast(StageName, command), arguments)
     if options.dry_run:
         dry_run(layers, config)
         return
     from tcm_ray.cluster import launch
     from tcm_ray.evaluation import records
-    from tcm_ray.training import lease, schedule
+    from tcm_ray.io import lease
+    from tcm_ray.training import stages
 
     check_before_writing(layers, config)
     with lease.hold(config.run):
         configs = [plan.config for plan in get_ready(layers, config, options.restart)]
         if options.restart:
-            schedule.discard(config)
+            stages.discard(config)
         if (finished_steps(config.folder) or 0) >= config.max_steps:
             say(f"{config.stage}: finished already; raise --max-steps to go on")
         else:
@@ -96,13 +99,13 @@ def main(command: str, arguments: list[str]) -> None:
     say(f"report: {storage.join(config.run, records.REPORT)}\nbest generator (step {step}): {generator}")
 
 
-def check_before_writing(layers: Layers, config: Config) -> None:
+def check_before_writing(layers: Layers, config: StageConfig) -> None:
     from tcm_ray.cluster import tracking
     from tcm_ray.evaluation import weights
-    from tcm_ray.training import schedule
+    from tcm_ray.training import stages
 
-    schedule.stages_to_train(layers, config)
-    schedule.prepared_folder(config)
+    stages.stages_to_train(layers, config)
+    stages.prepared_folder(config)
     if config.init:
         model_folder.read_info(config.init)
     weights.locate(config.features, config.feature_weights)
@@ -110,26 +113,26 @@ def check_before_writing(layers: Layers, config: Config) -> None:
         tracking.check_login()
 
 
-def get_ready(layers: Layers, config: Config, afresh: bool) -> list[Plan]:
+def get_ready(layers: Layers, config: StageConfig, afresh: bool) -> list[Plan]:
     """The stages to train, checked, with their data prepared. `afresh` ignores what the last one has already."""
     from tcm_ray.cluster.connection import decoding_pool
-    from tcm_ray.training import schedule
+    from tcm_ray.training import stages
 
-    shards = schedule.ready_data(config, functools.partial(decoding_pool, config.ray))
-    return schedule.plan_stages(schedule.stages_to_train(layers, config), shards, afresh)
+    shards = stages.ready_data(config, functools.partial(decoding_pool, config.ray))
+    return stages.plan_stages(stages.stages_to_train(layers, config), shards, afresh)
 
 
-def dry_run(layers: Layers, config: Config) -> None:
+def dry_run(layers: Layers, config: StageConfig) -> None:
     from tcm_ray.data import manifest, prepare
     from tcm_ray.data.shards import Shards
-    from tcm_ray.training import commits, forecast, plan, schedule
+    from tcm_ray.training import commits, forecast, plan, stages
 
     print(settings.to_yaml(config, layers.preset_name).decode(), end="")
     configs, specs = [config], None
     try:
-        configs = schedule.stages_to_train(layers, config)
-        if storage.exists(storage.join(folder := schedule.prepared_folder(config), manifest.NAME)):
-            specs = [planned.info.backbone for planned in schedule.plan_stages(configs, Shards(folder))]
+        configs = stages.stages_to_train(layers, config)
+        if storage.exists(storage.join(folder := stages.prepared_folder(config), manifest.NAME)):
+            specs = [planned.info.backbone for planned in stages.plan_stages(configs, Shards(folder))]
     except TcmError as error:
         print(f"# this would be refused: {error}")
     if specs is None:

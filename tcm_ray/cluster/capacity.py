@@ -11,8 +11,8 @@ import ray
 import yaml
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from tcm_ray import storage
 from tcm_ray.errors import TcmError
+from tcm_ray.io import storage
 
 _UNBOUNDED = 10_000
 _THREADS_BESIDE_A_GPU = 4

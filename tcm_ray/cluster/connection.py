@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from tcm_ray.errors import TcmError
-from tcm_ray.parallel import Pool, cores, local_pool
+from tcm_ray.runtime.parallel import Pool, cores, local_pool
 
 LOCAL_SWITCHES = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback, with no route lookup towards a public address

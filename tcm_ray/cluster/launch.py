@@ -6,18 +6,19 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
-from tcm_ray import model_folder, storage
 from tcm_ray.cluster import tracking
 from tcm_ray.cluster.connection import connected
-from tcm_ray.config import Config
+from tcm_ray.config.sections import StageConfig
 from tcm_ray.data import manifest
-from tcm_ray.evaluation.report import write_report
-from tcm_ray.training import schedule
-from tcm_ray.training.events import Channel, Display, Event, Finished, Logged, stop_on_signals
+from tcm_ray.io import storage
+from tcm_ray.models import model_folder
+from tcm_ray.reports.run import write_report
+from tcm_ray.training import stages
+from tcm_ray.training.events import Display, Event, Events, Finished, Logged, stop_on_signals
 from tcm_ray.training.plan import SETTINGS
 
 if TYPE_CHECKING:
-    from tcm_ray.team import Team
+    from tcm_ray.runtime.distributed import ProcessGroup
 
 T = TypeVar("T")
 _REPORT_INTERVAL_SECONDS = 300
@@ -28,7 +29,7 @@ def recording(group: str) -> Iterator[Callable[[Event], None]]:
     """Keeps a run's report and its W&B mirror up to date."""
     tracker, reported = tracking.Tracker(group), time.monotonic()
 
-    def hear(event: Event) -> None:
+    def on_event(event: Event) -> None:
         nonlocal reported
         overdue = time.monotonic() - reported > _REPORT_INTERVAL_SECONDS
         if isinstance(event, Finished) or (isinstance(event, Logged) and event.pictures and overdue):
@@ -37,28 +38,28 @@ def recording(group: str) -> Iterator[Callable[[Event], None]]:
         tracker(event)
 
     with contextlib.closing(tracker):
-        yield hear
+        yield on_event
 
 
-def shared_paths(configs: Sequence[Config]) -> list[str]:
+def shared_paths(configs: Sequence[StageConfig]) -> list[str]:
     """Files that every worker must be able to see."""
     first = configs[0]
     paths = [storage.join(first.folder, SETTINGS), storage.join(first.data or "", manifest.NAME)]
     return paths + ([storage.join(first.init, model_folder.CONFIG)] if first.init else [])
 
 
-def train_function(configs: Sequence[Config], team: "Team", channel: Channel) -> None:
+def train_function(configs: Sequence[StageConfig], group: "ProcessGroup", events: Events) -> None:
     from tcm_ray.training import loop
 
-    loop.train(configs, team, channel)
+    loop.train(configs, group, events)
 
 
-def run_on_team[T](
-    function: Callable[["Team", Channel], T],
+def run_distributed[T](
+    function: Callable[["ProcessGroup", Events], T],
     use_ray: bool,
     workers: int | None,
     paths: list[str],
-    hear: Callable[[Event], None] = lambda event: None,
+    on_event: Callable[[Event], None] = lambda event: None,
     least_workers: int | None = None,
     max_failures: int = 3,
 ) -> T:
@@ -67,45 +68,47 @@ def run_on_team[T](
         if use_ray:
             stack.enter_context(connected(workers or least_workers or 1))
 
-        def tell(event: Event) -> None:
+        def emit(event: Event) -> None:
             display(event)
-            hear(event)
+            on_event(event)
 
-        channel = Channel(tell, stack.enter_context(stop_on_signals()).is_set)
+        events = Events(emit, stack.enter_context(stop_on_signals()).is_set)
         if not use_ray:
-            from tcm_ray.team import Team
+            from tcm_ray.runtime.distributed import ProcessGroup
 
-            return function(Team.alone(), channel)
-        from tcm_ray.cluster import capacity, team_job
+            return function(ProcessGroup.alone(), events)
+        from tcm_ray.cluster import capacity, distributed_job
 
         request = capacity.request(capacity.node_groups(), workers, least_workers)
-        return team_job.run(function, request, channel, paths, max_failures)
+        return distributed_job.run(function, request, events, paths, max_failures)
 
 
-def train(configs: Sequence[Config], preset: str) -> None:
+def train(configs: Sequence[StageConfig], preset: str) -> None:
     """All the stages share one set of workers."""
     for config in configs:
-        schedule.record_settings(config, preset)
+        stages.record_settings(config, preset)
     last = configs[-1]
-    with recording(storage.name(last.run)) as hear:
+    with recording(storage.name(last.run)) as on_event:
         function = functools.partial(train_function, configs)
-        run_on_team(function, last.ray, last.workers, shared_paths(configs), hear, last.min_workers, last.max_failures)
+        run_distributed(
+            function, last.ray, last.workers, shared_paths(configs), on_event, last.min_workers, last.max_failures
+        )
 
 
-def score_models(config: Config, models: list[str], first_seed: int | None = None) -> tuple[str, list[float]]:
+def score_models(config: StageConfig, models: list[str], first_seed: int | None = None) -> tuple[str, list[float]]:
     """The metric's name and each model's score, taken as training takes it, or on other seeds."""
 
-    def score(team: "Team", channel: Channel) -> tuple[str, list[float]]:
+    def score(group: "ProcessGroup", events: Events) -> tuple[str, list[float]]:
         from tcm_ray.data.shards import Shards
         from tcm_ray.evaluation.features import extractor
         from tcm_ray.evaluation.scorer import CHOOSING_SEEDS, Scorer
-        from tcm_ray.generator import Generator
+        from tcm_ray.models.generator import Generator
 
-        features = extractor(config.features, config.feature_weights, team.device)
-        scorer = Scorer(Shards(config.data or "", config.cache_gb), [features], team, on_progress=channel.progress)
-        generators = (Generator.load(model, team.device) for model in models)
+        features = extractor(config.features, config.feature_weights, group.device)
+        scorer = Scorer(Shards(config.data or "", config.cache_gb), [features], group, on_progress=events.progress)
+        generators = (Generator.load(model, group.device) for model in models)
         seed = CHOOSING_SEEDS if first_seed is None else first_seed
         return scorer.metric, [scorer.of_generator(g, config.eval_samples, 1, seed)[scorer.metric] for g in generators]
 
     paths = [storage.join(model, model_folder.CONFIG) for model in models]
-    return run_on_team(score, config.ray, config.workers, paths, least_workers=config.min_workers)
+    return run_distributed(score, config.ray, config.workers, paths, least_workers=config.min_workers)

@@ -6,15 +6,15 @@ from typing import Any
 from ray import serve
 from starlette.requests import Request
 
-from tcm_ray import pictures
 from tcm_ray.cluster import capacity, serving
+from tcm_ray.io import pictures
 
 
 class _Plain:
     def __init__(self, model: str, threads: int) -> None:
         import torch
 
-        from tcm_ray.generator import Generator
+        from tcm_ray.models.generator import Generator
 
         torch.set_num_threads(threads)
         self._generator = Generator.load(model)

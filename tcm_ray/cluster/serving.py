@@ -9,12 +9,12 @@ from ray import serve
 from ray.serve import metrics
 from ray.serve.config import BackpressureConfig
 
-from tcm_ray import storage
 from tcm_ray.cluster import capacity
 from tcm_ray.cluster.connection import existing_address
-from tcm_ray.config import Count, SamplingPrecision
-from tcm_ray.documents import Record
+from tcm_ray.config.sections import Count, SamplingPrecision
 from tcm_ray.errors import TcmError
+from tcm_ray.io import storage
+from tcm_ray.io.documents import Record
 from tcm_ray.serving.gate import digest
 
 APPLICATION = "tcm"
@@ -39,7 +39,7 @@ class Replica:
     ) -> None:
         import torch
 
-        from tcm_ray.hardware import keep_freed_memory
+        from tcm_ray.runtime.hardware import keep_freed_memory
         from tcm_ray.serving.api import make_app
         from tcm_ray.serving.batcher import Batcher
         from tcm_ray.serving.model import ServedModel

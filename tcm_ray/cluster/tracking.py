@@ -4,11 +4,11 @@ import tempfile
 import uuid
 from typing import Any
 
-from tcm_ray import storage
-from tcm_ray.config import Config
-from tcm_ray.documents import Document
+from tcm_ray.config.sections import StageConfig
 from tcm_ray.errors import TcmError, require
 from tcm_ray.evaluation import records
+from tcm_ray.io import storage
+from tcm_ray.io.documents import Document
 from tcm_ray.training.events import Event, Finished, Logged
 
 
@@ -49,7 +49,7 @@ class Tracker:
             self._run.log({"report": wandb.Html(report, inject=False, data_is_not_path=True)})
             self.close()
 
-    def _start(self, config: Config, step: int) -> None:
+    def _start(self, config: StageConfig, step: int) -> None:
         import wandb
 
         location = storage.join(config.folder, "wandb.json")
@@ -71,7 +71,7 @@ class Tracker:
             if row["step"] < step:
                 self._log(config, row, ())
 
-    def _log(self, config: Config, row: records.Row, pictures: tuple[str, ...]) -> None:
+    def _log(self, config: StageConfig, row: records.Row, pictures: tuple[str, ...]) -> None:
         import wandb
 
         if row["step"] <= self._mirror.step:  # a resumed run repeats its steps exactly

@@ -17,14 +17,14 @@ from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import Searcher
 
 from tcm_ray.cluster import capacity, launch
-from tcm_ray.config import Config
-from tcm_ray.console import say
+from tcm_ray.config.sections import StageConfig
 from tcm_ray.errors import DivergedError, StoppedError, TcmError
 from tcm_ray.evaluation import records
-from tcm_ray.sweep.ledger import Ledger, Trial
-from tcm_ray.sweep.space import Space, applied
-from tcm_ray.training import schedule
-from tcm_ray.training.events import Channel, Event, Logged
+from tcm_ray.io.console import say
+from tcm_ray.training import stages
+from tcm_ray.training.events import Event, Events, Logged
+from tcm_ray.tuning.history import Trial, TrialHistory
+from tcm_ray.tuning.space import Space, applied
 
 _REDUCTION = 3  # a third of the trials pass each rung
 _TUNE_SWITCHES = (
@@ -43,21 +43,23 @@ class _TrainJob(tune.Trainable):
         self._scored = False
         self._job = threading.Thread(target=self._train, kwargs=config["job"](), daemon=True)
 
-    def _train(self, config: Config, request: capacity.Request, metric: str, group: str, preset: str) -> None:
-        from tcm_ray.cluster import team_job
+    def _train(
+        self, config: StageConfig, request: capacity.Request, metric: str, wandb_group: str, preset: str
+    ) -> None:
+        from tcm_ray.cluster import distributed_job
 
-        def tell(event: Event) -> None:
+        def emit(event: Event) -> None:
             record(event)
             if isinstance(event, Logged) and metric in event.row and not self._stop.is_set():
                 self._news.put({"step": event.row["step"], "score": event.row[metric]})
                 self._go_on.acquire()
 
         try:
-            schedule.record_settings(config, preset)
-            with launch.recording(group) as record:
+            stages.record_settings(config, preset)
+            with launch.recording(wandb_group) as record:
                 function, paths = functools.partial(launch.train_function, [config]), launch.shared_paths([config])
-                channel = Channel(tell, self._stop.is_set)
-                team_job.run(function, request, channel, paths, config.max_failures, await_verdicts=True)
+                events = Events(emit, self._stop.is_set)
+                distributed_job.run(function, request, events, paths, config.max_failures, await_verdicts=True)
             self._news.put({"done": True, "state": "finished"})
         except DivergedError:
             self._news.put({"done": True, "state": "diverged"})
@@ -84,23 +86,23 @@ class _TrainJob(tune.Trainable):
             self._job.join()
 
 
-class _Proposer(Searcher):
+class _TrialSearcher(Searcher):
     """Offers the trials that were cut off, and then new ones."""
 
-    def __init__(self, ledger: Ledger, space: Space, describe_job: Callable[[Trial], dict[str, Any]]) -> None:
+    def __init__(self, history: TrialHistory, space: Space, describe_job: Callable[[Trial], dict[str, Any]]) -> None:
         super().__init__("score", "min")
-        self._ledger, self._space, self._describe_job = ledger, space, describe_job
-        self._cut_off = [trial for trial in ledger.history.trials if trial.state == "running"]
-        self.remaining = len(self._cut_off) + max(space.size - len(ledger.history.trials), 0)
+        self._history, self._space, self._describe_job = history, space, describe_job
+        self._cut_off = [trial for trial in history.record.trials if trial.state == "running"]
+        self.remaining = len(self._cut_off) + max(space.size - len(history.record.trials), 0)
 
     def suggest(self, trial_id: str) -> dict[str, Any]:
-        trials = self._ledger.history.trials
+        trials = self._history.record.trials
         if self._cut_off:
             trial = self._cut_off.pop(0)
         else:
             results = [(trial.point, trial.best) for trial in trials if trial.state != "running"]
             trial = Trial(number=len(trials), point=self._space.propose(len(trials), results))
-            self._ledger.record(trial)
+            self._history.add(trial)
         # In a partial, which Tune does not look into.
         return {"number": trial.number, "job": functools.partial(dict, self._describe_job(trial))}
 
@@ -108,17 +110,17 @@ class _Proposer(Searcher):
         pass
 
     def save(self, checkpoint_path: str) -> None:
-        """The ledger is the record."""
+        """The history is the record."""
 
 
-class _Referee(ASHAScheduler):
-    """ASHA, keyed by our trial numbers so that the ledger can restore its rungs, and writing to the ledger."""
+class _TrialScheduler(ASHAScheduler):
+    """ASHA, keyed by our trial numbers so that the history can restore its rungs, and writing to the history."""
 
-    def __init__(self, ledger: Ledger, base: Config, grace_steps: int | None) -> None:
+    def __init__(self, history: TrialHistory, base: StageConfig, grace_steps: int | None) -> None:
         super().__init__("step", "score", "min", base.max_steps, grace_steps or 1, _REDUCTION, stop_last_trials=False)
-        self._ledger, self._last_step, self._stops_early = ledger, base.max_steps, grace_steps is not None
+        self._history, self._last_step, self._stops_early = history, base.max_steps, grace_steps is not None
         self.error: str | None = None
-        for trial in ledger.history.trials:
+        for trial in history.record.trials:
             for step, score in trial.scores.items():
                 self._verdict(trial.number, step, score)
 
@@ -132,28 +134,28 @@ class _Referee(ASHAScheduler):
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         if "score" not in result or result.get("done"):
             return self.CONTINUE
-        ours, step = self._ledger.history.trials[trial.config["number"]], result["step"]
+        ours, step = self._history.record.trials[trial.config["number"]], result["step"]
         verdict = self._verdict(ours.number, step, result["score"])
         ours = ours.changed(steps=step, scores=ours.scores | {step: result["score"]})
         self._settle(ours.changed(state="stopped") if verdict == self.STOP else ours)
         return verdict
 
     def on_trial_complete(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> None:
-        ours = self._ledger.history.trials[trial.config["number"]]
+        ours = self._history.record.trials[trial.config["number"]]
         if "error" in result:
             self.error = f"trial {ours.number}: {result['error']}"
         elif "state" in result:
             rows, metric = (
-                records.read_rows(f"{self._ledger.trial_run(ours.number)}/stage2"),
-                self._ledger.history.metric,
+                records.read_rows(f"{self._history.trial_run(ours.number)}/stage2"),
+                self._history.record.metric,
             )
             scores = {row["step"]: row[metric] for row in rows if metric and metric in row}
             self._settle(ours.changed(state=result["state"], steps=rows[-1]["step"] if rows else 0, scores=scores))
 
     def _settle(self, trial: Trial) -> None:
-        self._ledger.record(trial)
+        self._history.add(trial)
         if trial.state != "running":
-            score = f", {self._ledger.history.metric} {trial.best:.4g}" if trial.best < math.inf else ""
+            score = f", {self._history.record.metric} {trial.best:.4g}" if trial.best < math.inf else ""
             say(f"{trial}: {trial.state} at step {trial.steps:,}{score}")
 
 
@@ -172,20 +174,31 @@ class _Until(tune.Stopper):
 
 
 def run_trials(
-    ledger: Ledger, space: Space, base: Config, grace_steps: int | None, preset: str, wants_stop: Callable[[], bool]
+    history: TrialHistory,
+    space: Space,
+    base: StageConfig,
+    grace_steps: int | None,
+    preset: str,
+    stop_requested: Callable[[], bool],
 ) -> None:
     request = capacity.request(capacity.node_groups(), base.workers, base.min_workers, jobs=max(space.size, 2))
 
     def describe_job(trial: Trial) -> dict[str, Any]:
-        config = applied(base, trial.point, run=ledger.trial_run(trial.number))
-        group = "/".join(ledger.folder.split("/")[-2:])
-        return {"config": config, "request": request, "metric": ledger.history.metric, "group": group, "preset": preset}
+        config = applied(base, trial.point, run=history.trial_run(trial.number))
+        wandb_group = "/".join(history.folder.split("/")[-2:])
+        return {
+            "config": config,
+            "request": request,
+            "metric": history.record.metric,
+            "wandb_group": wandb_group,
+            "preset": preset,
+        }
 
-    proposer, referee = _Proposer(ledger, space, describe_job), _Referee(ledger, base, grace_steps)
-    if not proposer.remaining:
+    searcher, scheduler = _TrialSearcher(history, space, describe_job), _TrialScheduler(history, base, grace_steps)
+    if not searcher.remaining:
         return
     say(
-        f"sweep: {proposer.remaining} trials to run, {request.jobs_at_once} at a time on {request.workers} workers each"
+        f"sweep: {searcher.remaining} trials to run, {request.jobs_at_once} at a time on {request.workers} workers each"
     )
     os.environ.update(dict.fromkeys(_TUNE_SWITCHES, "1"), RAY_AIR_NEW_OUTPUT="0")
     logging.getLogger("ray.tune").setLevel(logging.ERROR)
@@ -196,21 +209,21 @@ def run_trials(
         results = tune.Tuner(
             tune.with_resources(_TrainJob, tune.PlacementGroupFactory([{on_this_node: 0.001}])),
             tune_config=tune.TuneConfig(
-                search_alg=proposer,
-                scheduler=referee,
-                num_samples=proposer.remaining,
+                search_alg=searcher,
+                scheduler=scheduler,
+                num_samples=searcher.remaining,
                 max_concurrent_trials=request.jobs_at_once,
                 trial_dirname_creator=lambda trial: trial.trial_id,
             ),
             run_config=tune.RunConfig(
                 storage_path=bookkeeping,
                 verbose=0,
-                stop=_Until(lambda: wants_stop() or referee.error is not None),
+                stop=_Until(lambda: stop_requested() or scheduler.error is not None),
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                 failure_config=tune.FailureConfig(max_failures=2),
             ),
         ).fit()
-    if wants_stop():
+    if stop_requested():
         raise StoppedError("sweep: stopped; the same command resumes")
-    if referee.error or results.errors:
-        raise TcmError(referee.error or f"a trial failed: {str(results.errors[0]).strip().splitlines()[-1]}")
+    if scheduler.error or results.errors:
+        raise TcmError(scheduler.error or f"a trial failed: {str(results.errors[0]).strip().splitlines()[-1]}")

@@ -13,8 +13,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from tcm_ray.data.findings import Entry, Findings, Found
 from tcm_ray.data.pixels import MAX_PIXELS
+from tcm_ray.data.scan_report import Entry, Found, ScanReport
 from tcm_ray.errors import TcmError
 
 MAX_FILE_BYTES = 512 << 20
@@ -78,18 +78,18 @@ def _unpickle(content: bytes) -> dict[str, Any]:
     return {_text(key): value for key, value in _CifarUnpickler(io.BytesIO(content), encoding="bytes").load().items()}
 
 
-def cifar(file: IO[bytes], entry: Entry, findings: Findings) -> Iterator[Found]:
+def cifar(file: IO[bytes], entry: Entry, report: ScanReport) -> Iterator[Found]:
     content = read_limited(file, entry.name)
     if entry.name.endswith(".txt"):
-        findings.name_classes(content.decode("utf-8-sig").split(), entry.name)
+        report.name_classes(content.decode("utf-8-sig").split(), entry.name)
         return
     if entry.name.endswith(".meta"):
-        findings.name_classes(map(_text, _unpickle(content)["label_names"]), entry.name)
+        report.name_classes(map(_text, _unpickle(content)["label_names"]), entry.name)
         return
     if entry.name.endswith(".bin"):
         if len(content) % 3073:
             raise TcmError(f"{entry.name}: cut short; CIFAR-10 records have 3,073 bytes")
-        records = np.frombuffer(content, np.uint8).reshape(-1, 3073)
+        records: np.ndarray = np.frombuffer(content, np.uint8).reshape(-1, 3073)
         planes, labels = records[:, 1:], records[:, 0].tolist()
     else:
         batch = _unpickle(content)
@@ -99,16 +99,16 @@ def cifar(file: IO[bytes], entry: Entry, findings: Findings) -> Iterator[Found]:
         yield _row(entry, index, int(label)), image.transpose(1, 2, 0)
 
 
-def idx(file: IO[bytes], entry: Entry, findings: Findings, size: int) -> Iterator[Found]:
-    pair = findings.idx_pair(entry.source, entry.name)
+def idx(file: IO[bytes], entry: Entry, report: ScanReport, size: int) -> Iterator[Found]:
+    pair = report.idx_pair(entry.source, entry.name)
     if file.read(4) == IDX_LABELS:
-        findings.idx_labels[pair] = np.frombuffer(read_limited(file, entry.name), np.uint8, offset=4)
+        report.idx_labels[pair] = np.frombuffer(read_limited(file, entry.name), np.uint8, offset=4)
         return
     shape = struct.unpack(">III", file.read(12))
-    if pair in findings.idx_counts:  # torchvision keeps each file both packed and unpacked
-        findings.ignored.append(entry.name)
+    if pair in report.idx_counts:  # torchvision keeps each file both packed and unpacked
+        report.ignored.append(entry.name)
         return
-    findings.idx_counts[pair] = shape[0]
+    report.idx_counts[pair] = shape[0]
     margin = size - 28 if shape[1:] == (28, 28) and 28 < size <= 32 else 0
     for index, image in enumerate(_rows(file, entry.name, shape)):
         padded = np.zeros(np.add(image.shape, margin), np.uint8)
@@ -133,7 +133,7 @@ def npz(archive: zipfile.ZipFile, entry: Entry) -> Iterator[Found]:
             yield _row(entry, index, -1 if labels is None else int(labels[index])), image
 
 
-def parquet(file: IO[bytes], entry: Entry, findings: Findings) -> Iterator[Found]:
+def parquet(file: IO[bytes], entry: Entry, report: ScanReport) -> Iterator[Found]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -141,13 +141,13 @@ def parquet(file: IO[bytes], entry: Entry, findings: Findings) -> Iterator[Found
     schema = table.schema_arrow
     images = [f.name for f in schema if pa.types.is_struct(f.type) and f.type.get_field_index("bytes") >= 0]
     if not images:
-        findings.ignored.append(entry.name)
+        report.ignored.append(entry.name)
         return
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
     named = [name for name, kind in features.items() if isinstance(kind, dict) and kind.get("_type") == "ClassLabel"]
     label = next((name for name in ("label", "labels", *named) if name in schema.names), None)
     if label in named:
-        findings.name_classes(features[label]["names"], entry.name)
+        report.name_classes(features[label]["names"], entry.name)
     batches = table.iter_batches(64, columns=[images[0], label] if label else images[:1], use_threads=False)
     for index, row in enumerate(row for batch in batches for row in batch.to_pylist()):
         value, image = row.get(label), row[images[0]] or {}

@@ -13,9 +13,9 @@ import zlib
 import numpy as np
 from filelock import FileLock
 
-from tcm_ray import storage
 from tcm_ray.data.blocks import Samples
 from tcm_ray.data.manifest import Manifest
+from tcm_ray.io import storage
 
 _PAGE = 4096
 _CHECKSUM = 8

@@ -8,13 +8,13 @@ from typing import IO
 
 import numpy as np
 
-from tcm_ray import storage
-from tcm_ray.console import progress
 from tcm_ray.data import pixels
 from tcm_ray.data.arrays import MAX_FILE_BYTES
-from tcm_ray.data.findings import Content, Entry, Findings, Found
+from tcm_ray.data.scan_report import Content, Entry, Found, ScanReport
 from tcm_ray.errors import MissingError, TcmError, UnreachableError
-from tcm_ray.parallel import Pool
+from tcm_ray.io import storage
+from tcm_ray.io.console import progress
+from tcm_ray.runtime.parallel import Pool
 
 _TASK_BYTES, _TASK_IMAGES = 8 << 20, 512
 _REMOTE_FILE_BYTES = 256 << 10  # a guess that keeps tasks short
@@ -38,7 +38,7 @@ class Spool:
         return np.ascontiguousarray(images[..., :channels])
 
 
-def decode_all(found: Iterable[Found], recipe: pixels.Recipe, findings: Findings, spool: Spool, pool: Pool) -> None:
+def decode_all(found: Iterable[Found], recipe: pixels.Recipe, report: ScanReport, spool: Spool, pool: Pool) -> None:
     waiting: deque[list[Entry]] = deque()
 
     def tasks() -> Iterator[tuple[list[Content], pixels.Recipe]]:
@@ -52,7 +52,7 @@ def decode_all(found: Iterable[Found], recipe: pixels.Recipe, findings: Findings
             spool.coloured |= coloured
             for entry, fault in zip(waiting.popleft(), faults, strict=True):
                 if fault:
-                    findings.unreadable[entry.name] = fault
+                    report.unreadable[entry.name] = fault
                 else:
                     spool.entries.append(entry)
             bar.advance(len(faults))

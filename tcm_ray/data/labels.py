@@ -6,8 +6,8 @@ from collections import defaultdict
 
 import numpy as np
 
-from tcm_ray.data.findings import MAX_CLASSES, Entry, Findings, composed
 from tcm_ray.data.scan import archive_class, split_of
+from tcm_ray.data.scan_report import MAX_CLASSES, Entry, ScanReport, composed
 from tcm_ray.errors import TcmError
 
 _NUMBERED_STORE = re.compile(r"(^|/)\d{5}/(img\d{8}|\d{9})\.\w+$")  # how StyleGAN's tool and img2dataset file images
@@ -40,48 +40,48 @@ def training_entries(found: list[Entry]) -> dict[int, Entry]:
     return {row: entry for row, entry in entries.items() if splits[row] != "held-out"}
 
 
-def _stated_label(entry: Entry, findings: Findings) -> int | None:
+def _stated_label(entry: Entry, report: ScanReport) -> int | None:
     if entry.label is not None:
         return entry.label
     for name in map(composed, (entry.name, entry.name.rpartition(".")[0])):
-        if (entry.source, name) in findings.labels:
-            return findings.labels[entry.source, name]
+        if (entry.source, name) in report.labels:
+            return report.labels[entry.source, name]
     file, _, index = entry.name.rpartition("#")
-    if findings.idx_counts and (pair := findings.idx_pair(entry.source, file)) in findings.idx_counts:
-        labels = findings.idx_labels.get(pair)
-        if labels is not None and len(labels) != findings.idx_counts[pair]:
-            raise TcmError(f"{file}: has {findings.idx_counts[pair]:,} images but {len(labels):,} labels")
+    if report.idx_counts and (pair := report.idx_pair(entry.source, file)) in report.idx_counts:
+        labels = report.idx_labels.get(pair)
+        if labels is not None and len(labels) != report.idx_counts[pair]:
+            raise TcmError(f"{file}: has {report.idx_counts[pair]:,} images but {len(labels):,} labels")
         return -1 if labels is None else int(labels[int(index)])
-    listed = any(entry.source == source and entry.name.startswith(folder) for source, folder in findings.listed_folders)
+    listed = any(entry.source == source and entry.name.startswith(folder) for source, folder in report.listed_folders)
     return -1 if listed or _NUMBERED_STORE.search(entry.name) else None
 
 
-def _folder_classes(entries: dict[int, Entry], findings: Findings) -> dict[int, str | None]:
+def _folder_classes(entries: dict[int, Entry], report: ScanReport) -> dict[int, str | None]:
     """The top folder. A source with no folders is itself a class, if there are other sources."""
     tops, wrappers = _top_folders(entries), _wrappers(entries)
     with_folders = {entries[row].source for row, top in tops.items() if top}
     whole: dict[int, str | None] = {}
     for entry in entries.values():
-        source, name = entry.source, findings.source_names[entry.source]
+        source, name = entry.source, report.source_names[entry.source]
         if source not in whole and source not in with_folders and entry.name != name:
             packed = entry.name.startswith(name + "/")
             whole[source] = wrappers[source][-1] if wrappers[source] else archive_class(name) if packed else name
     return {row: tops[row] or whole.get(entry.source) for row, entry in entries.items()}
 
 
-def classes(entries: dict[int, Entry], findings: Findings) -> tuple[np.ndarray, tuple[str, ...]]:
+def classes(entries: dict[int, Entry], report: ScanReport) -> tuple[np.ndarray, tuple[str, ...]]:
     """Each entry's label, −1 throughout if there are none, and the class names."""
-    stated = {row: _stated_label(entry, findings) for row, entry in entries.items()}
+    stated = {row: _stated_label(entry, report) for row, entry in entries.items()}
     numbered = any(label is not None and label >= 0 for label in stated.values())
-    if not numbered and any(label >= 0 for label in findings.labels.values()):
-        raise TcmError(f"labels are given for {next(iter(findings.labels))[1]} and others, but match no image's name")
+    if not numbered and any(label >= 0 for label in report.labels.values()):
+        raise TcmError(f"labels are given for {next(iter(report.labels))[1]} and others, but match no image's name")
     if numbered:
         labels = [-1 if label is None else label for label in stated.values()]
-        if max(labels) >= (len(findings.class_names) or MAX_CLASSES):
-            raise TcmError(f"class number {max(labels)} is past the {len(findings.class_names) or MAX_CLASSES} classes")
-        names = tuple(map(composed, findings.class_names)) or tuple(map(str, range(max(labels) + 1)))
+        if max(labels) >= (len(report.class_names) or MAX_CLASSES):
+            raise TcmError(f"class number {max(labels)} is past the {len(report.class_names) or MAX_CLASSES} classes")
+        names = tuple(map(composed, report.class_names)) or tuple(map(str, range(max(labels) + 1)))
     else:
-        folders = _folder_classes(entries, findings)
+        folders = _folder_classes(entries, report)
         cleaned = {folder: composed(folder) for row, folder in folders.items() if folder and stated[row] is None}
         names = tuple(sorted(set(cleaned.values())))
         if len(names) < 2:

@@ -9,10 +9,10 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from tcm_ray import storage
 from tcm_ray.data.blocks import Samples
-from tcm_ray.data.order import Order
+from tcm_ray.data.order import SampleOrder
 from tcm_ray.data.shards import Shards
+from tcm_ray.io import storage
 
 
 class Batch(NamedTuple):
@@ -25,7 +25,7 @@ def batches(
     shards: Shards, batch: int, seed: int, first_step: int = 0, rank: int = 0, workers: int = 1
 ) -> Generator[Batch, None, None]:
     per_block = shards.manifest.block_samples
-    order = Order(shards.manifest.count, per_block, seed)
+    order = SampleOrder(shards.manifest.count, per_block, seed)
     # A block is asked for about half its lifetime ahead, and is dropped when no planned step holds it any more.
     steps_ahead = int(np.clip(per_block * order.lanes // (2 * batch), 4, 256))
     held: WeakValueDictionary[int, Future[Samples]] = WeakValueDictionary()

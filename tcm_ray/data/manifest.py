@@ -4,9 +4,9 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from tcm_ray import storage
-from tcm_ray.documents import Document, Record
 from tcm_ray.errors import MissingError
+from tcm_ray.io import storage
+from tcm_ray.io.documents import Document, Record
 
 NAME = "manifest.json"
 UNFINISHED = "unfinished"  # marks a folder that `prepare` is writing

@@ -9,8 +9,8 @@ import sys
 import numpy as np
 from braceexpand import UnbalancedBracesError, braceexpand  # type: ignore[attr-defined]
 
-from tcm_ray import storage
 from tcm_ray.errors import TcmError
+from tcm_ray.io import storage
 
 NAMES = ("digits", "cifar10", "mnist", "fashion-mnist")
 DIGITS_SIZE = 8

@@ -10,7 +10,7 @@ import numpy as np
 _MANY_SAMPLES = 2**17
 
 
-class Order:
+class SampleOrder:
     def __init__(self, count: int, block_samples: int, seed: int) -> None:
         self.count, self.seed = count, seed
         self.lanes = min(count, 256 if count >= _MANY_SAMPLES else 64)

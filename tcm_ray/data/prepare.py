@@ -6,17 +6,17 @@ from typing import Literal
 
 import numpy as np
 
-from tcm_ray import storage
-from tcm_ray.console import say
 from tcm_ray.data import labels as labelling
 from tcm_ray.data import manifest, named, pixels, scan, writing
 from tcm_ray.data.decoding import Spool, decode_all
-from tcm_ray.data.findings import Findings
 from tcm_ray.data.manifest import Manifest
 from tcm_ray.data.pixels import Recipe
-from tcm_ray.documents import write_json
+from tcm_ray.data.scan_report import ScanReport
 from tcm_ray.errors import TcmError
-from tcm_ray.parallel import Pool
+from tcm_ray.io import storage
+from tcm_ray.io.console import say
+from tcm_ray.io.documents import write_json
+from tcm_ray.runtime.parallel import Pool
 
 REPORT = "report.json"
 MAX_SIZE = 1024
@@ -28,7 +28,7 @@ def usual_size(sources: list[str]) -> int:
 
 
 def first_image_size(source: str) -> int:
-    for entry, content in scan.scan([source], Findings(), 0):
+    for entry, content in scan.scan([source], ScanReport(), 0):
         try:
             return pixels.width(storage.read(content) if isinstance(content, str) else content)
         except TcmError as error:
@@ -54,16 +54,16 @@ def prepare(
     locations = sorted({location for source in sources for location in named.locations(source)})
     if destination in locations:
         raise TcmError(f"{destination}: is both a source and the destination")
-    findings = Findings(class_names=named.class_names(sources))
+    report = ScanReport(class_names=named.class_names(sources))
     with tempfile.TemporaryFile(dir=storage.cache_folder("scratch")) as file:
         spool = Spool(file, recipe.size)
-        decode_all(scan.scan(locations, findings, recipe.size, destination), recipe, findings, spool, pool)
-        _check_readable(sources, len(spool.entries), findings, strict=not recipe.resize)
+        decode_all(scan.scan(locations, report, recipe.size, destination), recipe, report, spool, pool)
+        _check_readable(sources, len(spool.entries), report, strict=not recipe.resize)
         entries = labelling.training_entries(spool.entries)
-        findings.held_out = len(spool.entries) - len(entries)
+        report.held_out = len(spool.entries) - len(entries)
         # By name first, so that the order in which a folder or archive lists its files does not matter.
         entries = dict(sorted(entries.items(), key=lambda item: (item[1].source, item[1].name)))
-        numbers, class_names = labelling.classes(entries, findings) if labels else (np.full(len(entries), -1), ())
+        numbers, class_names = labelling.classes(entries, report) if labels else (np.full(len(entries), -1), ())
         shuffle = np.random.Philox(key=seed).random_raw(len(entries)).argsort(kind="stable")
         rows = np.array(list(entries))[shuffle].tolist()
         depth = channels or (3 if spool.coloured else 1)
@@ -77,7 +77,7 @@ def prepare(
             pool,
             shard_samples,
         )
-    _report(destination, result, findings)
+    _report(destination, result, report)
     result.write(storage.join(destination, manifest.NAME))
     storage.remove(storage.join(destination, manifest.UNFINISHED))
     return result
@@ -93,10 +93,10 @@ def _check_destination(destination: str, overwrite: bool) -> None:
         raise TcmError(f"{destination}: holds a data set already; pass --overwrite to replace it")
 
 
-def _check_readable(sources: list[str], count: int, findings: Findings, strict: bool) -> None:
-    skipped = len(findings.unreadable)
+def _check_readable(sources: list[str], count: int, report: ScanReport, strict: bool) -> None:
+    skipped = len(report.unreadable)
     if skipped > (0 if strict else count):
-        name, reason = next(iter(findings.unreadable.items()))
+        name, reason = next(iter(report.unreadable.items()))
         raise TcmError(f"{sources[0]}: {skipped:,} of {skipped + count:,} images cannot be used ({name}: {reason})")
     if not count:
         raise TcmError(f"{', '.join(sources[:3])}: no images found")
@@ -109,21 +109,21 @@ def _clear(destination: str) -> None:
         storage.remove(storage.join(destination, name))
 
 
-def _report(destination: str, result: Manifest, findings: Findings) -> None:
+def _report(destination: str, result: Manifest, report: ScanReport) -> None:
     content = {
         "images": result.count,
         "classes": dict(zip(result.class_names, result.class_counts, strict=True)),
-        "held_out": findings.held_out,
-        "skipped": [{"name": name, "reason": reason} for name, reason in findings.unreadable.items()],
-        "not_images": findings.ignored,
+        "held_out": report.held_out,
+        "skipped": [{"name": name, "reason": reason} for name, reason in report.unreadable.items()],
+        "not_images": report.ignored,
     }
     write_json(storage.join(destination, REPORT), content)
-    for name, reason in list(findings.unreadable.items())[:5]:
+    for name, reason in list(report.unreadable.items())[:5]:
         say(f"skipped {name!r}: {reason}")
-    if findings.unreadable:
-        say(f"{len(findings.unreadable):,} unreadable files were skipped; {REPORT} names them")
-    if findings.held_out:
-        say(f"{findings.held_out:,} test and validation images were left out")
+    if report.unreadable:
+        say(f"{len(report.unreadable):,} unreadable files were skipped; {REPORT} names them")
+    if report.held_out:
+        say(f"{report.held_out:,} test and validation images were left out")
 
 
 def describe(result: Manifest) -> str:

@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
-from tcm_ray import storage
 from tcm_ray.data import arrays, manifest
-from tcm_ray.data.findings import Entry, Findings, Found, Split, composed
-from tcm_ray.documents import parse_json
+from tcm_ray.data.scan_report import Entry, Found, ScanReport, Split, composed
 from tcm_ray.errors import MissingError, TcmError
+from tcm_ray.io import storage
+from tcm_ray.io.documents import parse_json
 
 MAX_NESTING = 8  # archives and compressions, one inside another
 _IMAGE_SUFFIX = re.compile(r"\.(jpe?g|jfif|mpo|png|webp|gif|bmp|tiff?|p[bgp]m|jp2|avif|hei[cf])$", re.IGNORECASE)
@@ -29,13 +29,13 @@ _DOCUMENT_SUFFIX = re.compile(r"\.(docx|xlsx|pptx|od[tsp]|epub|pages|key|numbers
 Opener = Callable[[], IO[bytes]]
 
 
-def scan(sources: list[str], findings: Findings, size: int, exclude: str | None = None) -> Iterator[Found]:
+def scan(sources: list[str], report: ScanReport, size: int, exclude: str | None = None) -> Iterator[Found]:
     """`exclude` is a folder to pass over: the destination, where it lies inside a source."""
-    scanner = _Scanner(findings, size)
+    scanner = _Scanner(report, size)
     for number, source in enumerate(sources):
-        findings.source_names.append(storage.name(source))
+        report.source_names.append(storage.name(source))
         is_file = storage.exists(source)
-        findings.source_folders.append(storage.parent(source) if is_file else source)
+        report.source_folders.append(storage.parent(source) if is_file else source)
         if is_file:
             yield from scanner.file(Entry(number, storage.name(source)), lambda: storage.open_read(source), 0)  # noqa: B023
             continue
@@ -45,7 +45,7 @@ def scan(sources: list[str], findings: Findings, size: int, exclude: str | None 
         if manifest.holds_shards(source):
             shards = manifest.read(source)
             names = [shard.name for shard in shards.shards]
-            findings.name_classes(shards.class_names, source)
+            report.name_classes(shards.class_names, source)
         # Shards prepared earlier, and runs, are often kept beside the images.
         ours = tuple(_own_folders(source, names, exclude))
         for name in names:
@@ -110,8 +110,8 @@ def _seekable(file: IO[bytes], depth: int) -> Iterator[IO[bytes]]:
 
 
 class _Scanner:
-    def __init__(self, findings: Findings, size: int) -> None:
-        self.findings, self.size = findings, size
+    def __init__(self, report: ScanReport, size: int) -> None:
+        self.report, self.size = report, size
 
     def loose_file(self, parent: Entry, path: str, location: str) -> Iterator[Found]:
         entry = _child(parent, path)
@@ -127,7 +127,7 @@ class _Scanner:
         if not _IMAGE_SUFFIX.search(path):
             yield from self.file(entry, opener, depth + 1)
         elif length > arrays.MAX_FILE_BYTES:
-            self.findings.unreadable[entry.name] = f"past the limit of {arrays.MAX_FILE_BYTES >> 20} MB for one file"
+            self.report.unreadable[entry.name] = f"past the limit of {arrays.MAX_FILE_BYTES >> 20} MB for one file"
         else:
             with opener() as file:
                 yield entry, file.read()
@@ -139,7 +139,7 @@ class _Scanner:
             with opener() as file:
                 yield from self._by_content(file, entry, depth, nested=in_folder or "/" in entry.name)
         except MissingError:
-            self.findings.unreadable[entry.name] = "a broken link"
+            self.report.unreadable[entry.name] = "a broken link"
         except TcmError:
             raise
         except Exception as error:  # each format's library has its own errors
@@ -158,7 +158,7 @@ class _Scanner:
         inside = whole._replace(folders=(*entry.folders, as_class)) if as_class else whole
         unpack = next((unpack for magic, unpack in _COMPRESSIONS.items() if start.startswith(magic)), None)
         if arrays.CIFAR_BATCH.fullmatch(base) or base in arrays.CIFAR_NAMES:
-            yield from arrays.cifar(file, entry, self.findings)
+            yield from arrays.cifar(file, entry, self.report)
         elif start[257:262] == b"ustar":
             yield from self._tar(file, inside, depth)
         elif unpack:
@@ -167,9 +167,9 @@ class _Scanner:
             yield from self._zip(file, inside, depth)
         elif start.startswith(b"PAR1"):
             with _seekable(file, depth) as copy:
-                yield from arrays.parquet(copy, whole, self.findings)
+                yield from arrays.parquet(copy, whole, self.report)
         elif start[:4] in (arrays.IDX_IMAGES, arrays.IDX_LABELS):
-            yield from arrays.idx(file, whole, self.findings, self.size)
+            yield from arrays.idx(file, whole, self.report, self.size)
         elif _IMAGE_START.match(start) or _IMAGE_SUFFIX.search(base):
             yield entry, arrays.read_limited(file, entry.name)
         elif base.lower().endswith(".tar") and start:  # the oldest tar format has no magic
@@ -177,7 +177,7 @@ class _Scanner:
         elif re.search(r"\.(tar|tgz|zip|npz|parquet|tar\.gz|tar\.xz)$", base.lower()):
             raise TcmError(f"{entry.name}: damaged or empty; it does not hold what its name says")
         else:
-            self.findings.ignored.append(entry.name)
+            self.report.ignored.append(entry.name)
 
     def _tar(self, file: IO[bytes], entry: Entry, depth: int) -> Iterator[Found]:
         with tarfile.open(fileobj=file, mode="r|", tarinfo=_WholeTar) as archive:
@@ -187,7 +187,7 @@ class _Scanner:
                     opener: Any = lambda: archive.extractfile(member)  # noqa: E731
                     yield from self.member(entry, member.name, member.size, opener, depth)
                 elif _IMAGE_SUFFIX.search(member.name) and not member.isdir() and _child(entry, member.name):
-                    self.findings.unreadable[f"{entry.name}/{member.name}"] = "a link, not a file"
+                    self.report.unreadable[f"{entry.name}/{member.name}"] = "a link, not a file"
         while file.read(1 << 20):  # a compressed stream checks itself at its end
             pass
 
@@ -204,7 +204,7 @@ class _Scanner:
                     yield from self.member(entry, _zip_name(member), member.file_size, opener, depth)
 
     def _note_labels(self, file: IO[bytes], entry: Entry) -> None:
-        labels = self.findings.labels
+        labels = self.report.labels
         if entry.name.endswith(".cls"):
             text = file.read(64).decode("utf-8-sig", "replace").strip()
             if not re.fullmatch(r"-1|\d+", text):
@@ -214,9 +214,9 @@ class _Scanner:
         folder = entry.name.removesuffix("dataset.json")
         content = parse_json(arrays.read_limited(file, entry.name), entry.name, arrays.MAX_FILE_BYTES)
         if not isinstance(content, dict) or "labels" not in content:
-            self.findings.ignored.append(entry.name)
+            self.report.ignored.append(entry.name)
             return
-        self.findings.listed_folders.append((entry.source, folder))
+        self.report.listed_folders.append((entry.source, folder))
         listed = content["labels"] or []
         for pair in listed.items() if isinstance(listed, dict) else listed:
             match pair:

@@ -4,11 +4,11 @@ import zlib
 
 import numpy as np
 
-from tcm_ray import storage
 from tcm_ray.data import blocks, manifest
 from tcm_ray.data.blocks import Samples
 from tcm_ray.data.cache import BlockCache
 from tcm_ray.errors import TcmError
+from tcm_ray.io import storage
 
 
 class Shards:

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from tcm_ray import pictures, storage
-from tcm_ray.console import progress
 from tcm_ray.data import blocks
 from tcm_ray.data.blocks import Samples
 from tcm_ray.data.manifest import Manifest, Shard
-from tcm_ray.parallel import Pool
+from tcm_ray.io import pictures, storage
+from tcm_ray.io.console import progress
+from tcm_ray.runtime.parallel import Pool
 
 PREVIEW = "preview.png"
 _BLOCK_BYTES, _SHARD_BYTES = 1_600_000, 32 << 20  # of pixels

@@ -50,7 +50,7 @@ def kid(samples: Tensor, reference: Tensor) -> tuple[float, float]:
 
     estimates = []
     for _ in range(_KID_SUBSETS if max(len(samples), len(reference)) > size else 1):
-        a, b = (vectors[random.choice(len(vectors), size, replace=False)] for vectors in (samples, reference))
+        a, b = (vectors[random.choice(len(vectors), size, replace=False).tolist()] for vectors in (samples, reference))
         estimates.append(float(within(a) + within(b) - 2 * kernel(a, b).mean()))
     return float(np.mean(estimates)), float(np.std(estimates))
 

@@ -15,13 +15,13 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from tcm_ray.config import FeatureName, SamplingPrecision
+from tcm_ray.config.sections import FeatureName, SamplingPrecision
 from tcm_ray.errors import TcmError
 from tcm_ray.evaluation import weights as weight_files
-from tcm_ray.hardware import turn_off_tf32
-from tcm_ray.method.preconditioning import from_pixels
-from tcm_ray.model_folder import read_tensors
-from tcm_ray.networks import pickles
+from tcm_ray.io import pickles
+from tcm_ray.method.preconditioners import from_pixels
+from tcm_ray.models.model_folder import read_tensors
+from tcm_ray.runtime.hardware import turn_off_tf32
 
 
 class Features(NamedTuple):

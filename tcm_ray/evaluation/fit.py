@@ -2,7 +2,7 @@
 
 from tcm_ray.data.manifest import Manifest
 from tcm_ray.errors import TcmError
-from tcm_ray.model_folder import ModelInfo
+from tcm_ray.models.model_folder import ModelInfo
 
 
 def check_pixels(info: ModelInfo, manifest: Manifest, model: str) -> None:

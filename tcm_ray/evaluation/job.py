@@ -1,4 +1,4 @@
-"""`tcm evaluate` as a value that any team can run."""
+"""`tcm evaluate` as a value that any process group can run."""
 
 import statistics
 from collections.abc import Callable
@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from tcm_ray import model_folder, storage
-from tcm_ray.config import FeatureName, SamplingPrecision
+from tcm_ray.config.sections import FeatureName, SamplingPrecision
 from tcm_ray.data.shards import Shards
 from tcm_ray.evaluation.features import extractor
 from tcm_ray.evaluation.scorer import CHOOSING_SEEDS, Score, Scorer
-from tcm_ray.generator import Generator
-from tcm_ray.hardware import keep_freed_memory
-from tcm_ray.team import Team
+from tcm_ray.io import storage
+from tcm_ray.models import model_folder
+from tcm_ray.models.generator import Generator
+from tcm_ray.runtime.distributed import ProcessGroup
+from tcm_ray.runtime.hardware import keep_freed_memory
 
 _LOWEST_MID_TIME, _HIGHEST_MID_TIME, _MID_TIMES = 0.2, 16.0, 8
 
@@ -37,21 +38,21 @@ class Evaluation:
     feature_precision: SamplingPrecision = "float32"
     compile: bool = False
 
-    def run(self, team: Team, on_progress: Callable[[str, int, int], None] = lambda *told: None) -> Score:
+    def run(self, group: ProcessGroup, on_progress: Callable[[str, int, int], None] = lambda *told: None) -> Score:
         keep_freed_memory()
         weights = [self.feature_weights, *[None] * len(self.features)]
-        extractors = [extractor(name, own, team.device) for name, own in zip(self.features, weights, strict=False)]
+        extractors = [extractor(name, own, group.device) for name, own in zip(self.features, weights, strict=False)]
         extractors = [features.compiled() if self.compile else features for features in extractors]
-        extractors = [features.in_precision(self.feature_precision, team.device) for features in extractors]
+        extractors = [features.in_precision(self.feature_precision, group.device) for features in extractors]
         real = Shards(self.real) if self.real_is_shards else self.real
-        scorer = Scorer(real, extractors, team, all_metrics=True, on_progress=on_progress)
+        scorer = Scorer(real, extractors, group, all_metrics=True, on_progress=on_progress)
         if not self.is_model:
             shards = Shards(self.subject)
             return scorer.of_images(lambda start, stop: shards.rows(start, stop).images, self.samples)
-        generator = Generator.load(self.subject, team.device, self.precision, self.compile)
+        generator = Generator.load(self.subject, group.device, self.precision, self.compile)
         extras: Score = {}
         if self.search_mid_time:
-            extras["mid_time_search"] = self._search(generator, Scorer(real, extractors[:1], team, False, on_progress))
+            extras["mid_time_search"] = self._search(generator, Scorer(real, extractors[:1], group, False, on_progress))
         firsts = [self.first_seed + repeat * self.samples for repeat in range(self.repeats)]
         scores = [scorer.of_generator(generator, self.samples, self.steps, first) for first in firsts]
         if self.dfid_times:
@@ -69,7 +70,7 @@ class Evaluation:
             generator.info = info.changed(mid_time=mid_time)
             found[mid_time] = scorer.of_generator(generator, self.samples, 2, CHOOSING_SEEDS)[scorer.metric]
         generator.info = info.changed(mid_time=min(found, key=found.__getitem__))
-        scorer.team.on_leader(generator.info.write, storage.join(self.subject, model_folder.CONFIG))
+        scorer.group.on_leader(generator.info.write, storage.join(self.subject, model_folder.CONFIG))
         return {f"{mid_time:g}": value for mid_time, value in found.items()}
 
 

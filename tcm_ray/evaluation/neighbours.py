@@ -4,10 +4,10 @@ import numpy as np
 import torch
 
 from tcm_ray.data.shards import Shards
-from tcm_ray.team import Team
+from tcm_ray.runtime.distributed import ProcessGroup
 
 
-def nearest(samples: np.ndarray, shards: Shards, team: Team, count: int = 3) -> np.ndarray:
+def nearest(samples: np.ndarray, shards: Shards, group: ProcessGroup, count: int = 3) -> np.ndarray:
     """For each sample, the closest real images in pixel space: uint8 (N, count, H, W, C), nearest first."""
     queries = torch.tensor(samples).flatten(1).double()
 
@@ -21,9 +21,9 @@ def nearest(samples: np.ndarray, shards: Shards, team: Team, count: int = 3) -> 
 
     def search_share() -> np.ndarray:
         found = samples[:0]
-        for number in np.array_split(np.arange(shards.manifest.block_count), team.size)[team.rank]:
+        for number in np.array_split(np.arange(shards.manifest.block_count), group.size)[group.rank]:
             found = closest(np.concatenate([found, shards.block(int(number)).images]))
         return found
 
-    candidates = np.concatenate(team.each(search_share))
+    candidates = np.concatenate(group.each(search_share))
     return candidates[ranked(candidates)]

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from tcm_ray import storage
 from tcm_ray.errors import TcmError
+from tcm_ray.io import storage
 
 GENERATOR, LAST, METRICS, REPORT = "generator", "last", "metrics.jsonl", "report.html"
 NEAREST = "pictures/nearest.png"

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from tcm_ray import storage
 from tcm_ray.data.shards import Shards
 from tcm_ray.errors import TcmError
 from tcm_ray.evaluation.distances import Gaussian
 from tcm_ray.evaluation.features import Extractor
 from tcm_ray.evaluation.summary import Summary, summarise
-from tcm_ray.team import Team
+from tcm_ray.io import storage
+from tcm_ray.runtime.distributed import ProcessGroup
 
 FORMAT_VERSION = 1
 
@@ -49,7 +49,11 @@ def published(location: str, extractor: Extractor) -> Reference:
 
 
 def of_shards(
-    shards: Shards, extractor: Extractor, team: Team, with_vectors: bool, on_progress: Callable[[int, int], None]
+    shards: Shards,
+    extractor: Extractor,
+    group: ProcessGroup,
+    with_vectors: bool,
+    on_progress: Callable[[int, int], None],
 ) -> Reference:
     name = f"{extractor.identity}-{shards.manifest.fingerprint}-v{FORMAT_VERSION}.npz"
     # The second place serves when the shards are read-only.
@@ -58,16 +62,16 @@ def of_shards(
     for place in places:
         with contextlib.suppress(TcmError):
             summary = summary or _read(place, extractor, with_vectors)
-    if not all(team.gather(summary is not None)) or summary is None:
+    if not all(group.gather(summary is not None)) or summary is None:
         (summary,) = summarise(
             lambda start, stop: shards.rows(start, stop).images,
             shards.manifest.count,
             [extractor],
-            team,
+            group,
             True,
             on_progress,
         )
-        team.on_leader(_keep, places, summary)
+        group.on_leader(_keep, places, summary)
     return Reference(summary, shards.manifest.fingerprint)
 
 

@@ -11,10 +11,10 @@ from tcm_ray.data.shards import Shards
 from tcm_ray.evaluation import distances, reference
 from tcm_ray.evaluation.features import Extractor
 from tcm_ray.evaluation.summary import Images, summarise
-from tcm_ray.generator import Generator, Order
-from tcm_ray.method.preconditioning import from_pixels, to_pixels
+from tcm_ray.method.preconditioners import from_pixels, to_pixels
 from tcm_ray.method.samplers import consistency_times
-from tcm_ray.team import Team
+from tcm_ray.models.generator import Generator, SampleRequest
+from tcm_ray.runtime.distributed import ProcessGroup
 
 Score = dict[str, Any]
 # Models are chosen on these seeds, so that `tcm evaluate`, which starts at 0, does not reward the choice.
@@ -22,38 +22,38 @@ CHOOSING_SEEDS = 10**9
 
 
 class Scorer:
-    """`real` is shards or a published reference file. Every member of the team makes the same calls."""
+    """`real` is shards or a published reference file. Every member of the process group makes the same calls."""
 
     def __init__(
         self,
         real: Shards | str,
         extractors: Sequence[Extractor],
-        team: Team,
+        group: ProcessGroup,
         all_metrics: bool = False,
         on_progress: Callable[[str, int, int], None] = lambda title, done, count: None,
     ) -> None:
-        self.real, self.extractors, self.team = real, extractors, team
+        self.real, self.extractors, self.group = real, extractors, group
         self.all_metrics, self.on_progress = all_metrics, on_progress
         self.metric = extractors[0].metric
         told = functools.partial(on_progress, "reference statistics")
         self.references = [
             reference.published(real, extractor)
             if isinstance(real, str)
-            else reference.of_shards(real, extractor, team, all_metrics, told)
+            else reference.of_shards(real, extractor, group, all_metrics, told)
             for extractor in extractors
         ]
 
     def of_images(self, images: Images, count: int) -> Score:
         """A Fréchet distance for each extractor, and the other metrics in the first."""
         told = functools.partial(self.on_progress, "scoring")
-        summaries = summarise(images, count, self.extractors, self.team, self.all_metrics, told)
+        summaries = summarise(images, count, self.extractors, self.group, self.all_metrics, told)
         score: Score = {
             extractor.metric: distances.frechet(summary.gaussian, real.summary.gaussian)
             for extractor, summary, real in zip(self.extractors, summaries, self.references, strict=True)
         }
         ours, theirs = summaries[0].vectors, self.references[0].summary.vectors
         if ours is not None and theirs is not None:
-            ours, theirs = ours.to(self.team.device), theirs.to(self.team.device)
+            ours, theirs = ours.to(self.group.device), theirs.to(self.group.device)
             score["kid"], score["kid_subset_std"] = distances.kid(ours, theirs)
             score["precision"], score["recall"] = distances.coverage(ours, theirs), distances.coverage(theirs, ours)
         for summary in summaries:
@@ -61,7 +61,7 @@ class Scorer:
                 score["inception_score"], score["inception_score_split_std"] = summary.inception_score
         identities = ",".join(extractor.identity for extractor in self.extractors)
         score |= {"extractor": identities, "samples": count, "reference": self.references[0].fingerprint}
-        return self.team.gather(score)[0]  # the same to the last bit everywhere, since choices are made on it
+        return self.group.gather(score)[0]  # the same to the last bit everywhere, since choices are made on it
 
     def of_generator(self, generator: Generator, count: int, steps: int | None = None, first_seed: int = 0) -> Score:
         info = generator.info
@@ -82,7 +82,7 @@ class Scorer:
         @torch.no_grad()
         def denoised(start: int, stop: int) -> np.ndarray:
             real = shards.rows(start, stop)
-            noise, _ = generator.randomness([Order(first_seed + row, 1, 0) for row in range(start, stop)])
+            noise, _ = generator.randomness([SampleRequest(first_seed + row, 1, 0) for row in range(start, stop)])
             x = from_pixels(torch.tensor(real.images, device=generator.device)) + t * noise[0]
             parts = [slice(row, row + generator.batch_size) for row in range(0, len(x), generator.batch_size)]
             labelled = bool(generator.info.class_names)
@@ -91,5 +91,5 @@ class Scorer:
             ]
             return to_pixels(torch.cat(results)).cpu().numpy()
 
-        (summary,) = summarise(denoised, min(count, shards.manifest.count), self.extractors[:1], self.team)
+        (summary,) = summarise(denoised, min(count, shards.manifest.count), self.extractors[:1], self.group)
         return distances.frechet(summary.gaussian, self.references[0].summary.gaussian)

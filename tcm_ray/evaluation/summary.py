@@ -1,4 +1,4 @@
-"""One pass over a set of images, shared out over a team, that keeps what every metric needs."""
+"""One pass over a set of images, shared out over a process group, that keeps what every metric needs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from torch import Tensor
 from tcm_ray.errors import TcmError
 from tcm_ray.evaluation.distances import Gaussian, inception_score
 from tcm_ray.evaluation.features import Extractor, Features
-from tcm_ray.team import Team
+from tcm_ray.runtime.distributed import ProcessGroup
 
 KEPT_VECTORS = 10_000  # for KID, precision and recall; everything else is a running sum
 CHUNK = 512  # the unit of work, so that batches are the same for any number of workers
@@ -45,8 +45,8 @@ class _Sums:
             splits = torch.arange(start, start + len(vectors), device=vectors.device) * _SPLITS // self.count
             self.by_split.index_add_(0, splits, torch.cat([chances, torch.special.entr(chances).sum(1, True)], 1))
 
-    def finish(self, team: Team) -> Summary:
-        first, second, kept, by_split = map(team.sum, (self.first, self.second, self.kept, self.by_split))
+    def finish(self, group: ProcessGroup) -> Summary:
+        first, second, kept, by_split = map(group.sum, (self.first, self.second, self.kept, self.by_split))
         if not second.isfinite().all():
             raise TcmError("the feature network gave values that are not finite; check its weights")
         mean = first / self.count
@@ -59,20 +59,20 @@ def summarise(
     images: Images,
     count: int,
     extractors: Sequence[Extractor],
-    team: Team,
+    group: ProcessGroup,
     keep: bool = False,
     on_progress: Callable[[int, int], None] = lambda done, count: None,
 ) -> list[Summary]:
     if count < 2:
         raise TcmError(f"a distance needs at least 2 images, not {count}")
-    sums = [_Sums(extractor.width, count, keep, team.device) for extractor in extractors]
+    sums = [_Sums(extractor.width, count, keep, group.device) for extractor in extractors]
 
     def add_share() -> None:
-        for start in range(team.rank * CHUNK, count, team.size * CHUNK):
+        for start in range(group.rank * CHUNK, count, group.size * CHUNK):
             pixels = images(start, min(start + CHUNK, count))
             for extractor, total in zip(extractors, sums, strict=True):
                 total.add(start, extractor(pixels))
-            on_progress(min(start + team.size * CHUNK, count), count)
+            on_progress(min(start + group.size * CHUNK, count), count)
 
-    team.each(add_share)
-    return [total.finish(team) for total in sums]
+    group.each(add_share)
+    return [total.finish(group) for total in sums]

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from tcm_ray import storage
-from tcm_ray.config import FeatureName
+from tcm_ray.config.sections import FeatureName
 from tcm_ray.errors import TcmError, require
+from tcm_ray.io import storage
 
 INCEPTION_URL = (
     "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/weights-inception-2015-12-05-6726825d.pth"

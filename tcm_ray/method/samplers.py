@@ -6,9 +6,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from tcm_ray.config import T_MAX, T_MIN
-from tcm_ray.method.objectives import euler_step, noised
-from tcm_ray.method.preconditioning import Denoiser, per_row
+from tcm_ray.config.sections import T_MAX, T_MIN
+from tcm_ray.method.losses import euler_step, noised
+from tcm_ray.method.preconditioners import Denoiser, per_row
 
 
 def consistency_times(calls: int, mid_time: float) -> list[float]:

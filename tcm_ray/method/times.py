@@ -5,7 +5,7 @@ import math
 import numpy as np
 from scipy import special
 
-from tcm_ray.config import T_MAX, T_MIN
+from tcm_ray.config.sections import T_MAX, T_MIN
 
 
 def log_normal(uniform: np.ndarray, mean: float, deviation: float, lowest: float = T_MIN) -> np.ndarray:

@@ -12,9 +12,9 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, StrictStr
 
-from tcm_ray import pictures
 from tcm_ray.errors import TcmError
-from tcm_ray.generator import MAX_SEED, Label
+from tcm_ray.io import pictures
+from tcm_ray.models.generator import MAX_SEED, Label
 from tcm_ray.serving.batcher import Batcher, OverloadedError
 from tcm_ray.serving.gate import MAX_BODY_BYTES, Gate
 from tcm_ray.serving.model import ServedModel
@@ -85,7 +85,7 @@ def make_app(
 
     async def draw(seeds: list[int], steps: int | None, labels: list[Label] | Label | None) -> list[bytes]:
         generator = model.generator
-        images = await batcher.draw(generator, generator.orders(seeds, steps, labels))
+        images = await batcher.draw(generator, generator.requests(seeds, steps, labels))
         if len(images) * images[0].size <= _INLINE_PIXELS:
             return list(map(pictures.png, images))
         return await asyncio.to_thread(lambda: list(map(pictures.png, images)))

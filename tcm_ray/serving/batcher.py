@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tcm_ray.generator import Generator, Order
+from tcm_ray.models.generator import Generator, SampleRequest
 
 MAX_WAITING_REQUESTS = 128
 MAX_BACKLOG_SECONDS = 10
@@ -24,13 +24,13 @@ class OverloadedError(Exception):
 @dataclass(eq=False)
 class _Request:
     generator: Generator  # the one that checked the orders, even if a newer one has arrived since
-    orders: list[Order]
+    samples: list[SampleRequest]
     done: asyncio.Future[list[np.ndarray]]
     images: list[np.ndarray] = field(default_factory=list)
 
     @property
     def calls_left(self) -> int:
-        return (len(self.orders) - len(self.images)) * self.orders[0].steps
+        return (len(self.samples) - len(self.images)) * self.samples[0].steps
 
     def settle(self, error: Exception | None = None) -> None:
         def settle_in_loop() -> None:
@@ -49,8 +49,8 @@ class Batcher:
         self._on_batch = on_batch
         threading.Thread(target=self._work, daemon=True, name="tcm-batcher").start()
 
-    async def draw(self, generator: Generator, orders: list[Order]) -> list[np.ndarray]:
-        request = _Request(generator, orders, asyncio.get_running_loop().create_future())
+    async def draw(self, generator: Generator, samples: list[SampleRequest]) -> list[np.ndarray]:
+        request = _Request(generator, samples, asyncio.get_running_loop().create_future())
         with self._changed:
             backlog = self._seconds_a_call * sum(other.calls_left for other in self._waiting)
             if len(self._waiting) >= MAX_WAITING_REQUESTS or backlog > MAX_BACKLOG_SECONDS:
@@ -73,8 +73,8 @@ class Batcher:
             generator = self._waiting[0].generator
             requests = [request for request in self._waiting if request.generator is generator][: generator.batch_size]
         shares, room = [], generator.batch_size
-        for place, request in enumerate(sorted(requests, key=lambda r: len(r.orders) - len(r.images))):
-            share = min(len(request.orders) - len(request.images), room // (len(requests) - place))
+        for place, request in enumerate(sorted(requests, key=lambda r: len(r.samples) - len(r.images))):
+            share = min(len(request.samples) - len(request.images), room // (len(requests) - place))
             shares.append((request, share))
             room -= share
         return shares
@@ -84,14 +84,14 @@ class Batcher:
             self._draw_batch(self._next_batch())
 
     def _draw_batch(self, shares: list[tuple[_Request, int]]) -> None:
-        orders = [order for request, share in shares for order in request.orders[len(request.images) :][:share]]
+        samples = [sample for request, share in shares for sample in request.samples[len(request.images) :][:share]]
         started, failure = time.perf_counter(), None
         try:
-            images = list(shares[0][0].generator.draw(orders))
+            images = list(shares[0][0].generator.draw(samples))
         except Exception as error:  # the orders were checked, so this is the hardware's; the thread must live on
             images, failure = [], error
         seconds = time.perf_counter() - started
-        self._seconds_a_call = seconds / sum(order.steps for order in orders)
+        self._seconds_a_call = seconds / sum(sample.steps for sample in samples)
         self._on_batch(len(images), seconds)
         for request, share in shares:
             request.images += images[:share]

@@ -5,10 +5,11 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from tcm_ray import model_folder, storage
-from tcm_ray.config import SamplingPrecision
+from tcm_ray.config.sections import SamplingPrecision
 from tcm_ray.errors import TcmError, UnreachableError
-from tcm_ray.generator import Generator
+from tcm_ray.io import storage
+from tcm_ray.models import model_folder
+from tcm_ray.models.generator import Generator
 
 _log = logging.getLogger("ray.serve")
 
@@ -33,7 +34,7 @@ class ServedModel:
     def _warm_generator(self) -> Generator:
         generator = Generator.load(self.location, precision=self._precision)
         for count in (1, min(generator.batch_size, 8)):
-            if not generator.unclipped(generator.orders(range(count), 1)).isfinite().all():
+            if not generator.unclipped(generator.requests(range(count), 1)).isfinite().all():
                 raise TcmError(f"{self.location}: draws values that are not finite")
         return generator
 

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tcm_ray import settings, storage
-from tcm_ray.config import T_MAX, T_MIN, Config, StageName
+from tcm_ray.config import settings
+from tcm_ray.config.sections import T_MAX, T_MIN, StageConfig, StageName
+from tcm_ray.config.settings import Layers
 from tcm_ray.errors import DivergedError
-from tcm_ray.settings import Layers
+from tcm_ray.io import storage
 from tcm_ray.study import tasks
-from tcm_ray.study.tasks import Outcome, Scoring, generator_of
+from tcm_ray.study.tasks import RunScores, Scoring, generator_of
 
 FOLDER = "study"
 CONTINUATIONS: tuple[StageName, ...] = ("stage1", "stage2")
@@ -20,7 +21,7 @@ _DENOISING_TIMES = (0.2, 0.5, 1, 3)  # in units of t′
 _THIRD_T_PRIME = 4.0
 _PAPERS_LOSS = {"huber_c": 1e-8, "precision": "float32"}
 
-Runner = Callable[[Sequence[Callable[..., Any]]], list[Any]]  # calls each with (team, channel)
+Runner = Callable[[Sequence[Callable[..., Any]]], list[Any]]  # calls each with (process group, channel)
 
 
 @dataclass(frozen=True)
@@ -34,16 +35,16 @@ class Lineage:
 @dataclass
 class Study:
     layers: Layers
-    base: Config  # of stage 2
+    base: StageConfig  # of stage 2
     widths: Sequence[int]
     seeds: Sequence[int]
     scoring: Scoring
     runner: Runner
     metrics: list[str] = field(default_factory=list)  # the first one chooses
-    outcomes: dict[Config, Outcome] = field(default_factory=dict)
+    outcomes: dict[StageConfig, RunScores] = field(default_factory=dict)
     rates: dict[tuple[int, StageName], list[float]] = field(default_factory=dict)  # those tried, by width and stage
-    ablations: dict[str, Config] = field(default_factory=dict)
-    noise_runs: dict[str, Config] = field(default_factory=dict)
+    ablations: dict[str, StageConfig] = field(default_factory=dict)
+    noise_runs: dict[str, StageConfig] = field(default_factory=dict)
     rounding: list[dict[str, float]] = field(default_factory=list)
 
     @property
@@ -57,7 +58,7 @@ class Study:
     def lineages(self, widths: Iterable[int]) -> list[Lineage]:
         return [Lineage(width, seed) for width in widths for seed in self.seeds]
 
-    def trunk(self, lineage: Lineage, stage: StageName) -> Config:
+    def trunk(self, lineage: Lineage, stage: StageName) -> StageConfig:
         run = storage.join(self.folder, f"width{lineage.width}-seed{lineage.seed}")
         times = tuple(_within_range(share * self.base.t_prime) for share in _DENOISING_TIMES)
         last = settings.changed(self.base, run=run, width=lineage.width, seed=lineage.seed, dfid_times=times)
@@ -65,7 +66,7 @@ class Study:
             return last
         return settings.changed(self.layers.earlier(stage, last), mid_time=last.second_time)
 
-    def branch(self, lineage: Lineage, stage: StageName, **changes: Any) -> Config:
+    def branch(self, lineage: Lineage, stage: StageName, **changes: Any) -> StageConfig:
         """Stage 2, or more of stage 1 on as many rows. Its folder is named after what differs."""
         start, base = self.trunk(lineage, "stage1"), self.base
         budget = {name: getattr(base, name) for name in ("max_steps", "eval_every", "batch", "learning_rate")}
@@ -76,17 +77,17 @@ class Study:
             changes["dfid_times"] = ()
         return settings.changed(usual, run=f"{usual.run}-branch{name}", **changes)
 
-    def tuned(self, lineage: Lineage, stage: StageName, **changes: Any) -> Config:
+    def tuned(self, lineage: Lineage, stage: StageName, **changes: Any) -> StageConfig:
         """At the rate that did best on the first seed."""
         return self.branch(lineage, stage, learning_rate=self._best_rate(lineage.width, stage), **changes)
 
-    def trial(self, width: int, stage: StageName, rate: float) -> Config:
+    def trial(self, width: int, stage: StageName, rate: float) -> StageConfig:
         return self.branch(Lineage(width, self.seeds[0]), stage, learning_rate=rate)
 
     def _best_rate(self, width: int, stage: StageName) -> float:
         return min(self.rates[width, stage], key=lambda rate: self.outcomes[self.trial(width, stage, rate)].best)
 
-    def _train(self, configs: Iterable[Config]) -> None:
+    def _train(self, configs: Iterable[StageConfig]) -> None:
         new = [config for config in dict.fromkeys(configs) if config not in self.outcomes]
         work = [functools.partial(tasks.train_and_score, c, self.layers.preset_name, self.scoring) for c in new]
         self.outcomes.update(zip(new, self.runner(work), strict=True))
@@ -138,7 +139,7 @@ class Study:
         (self.rounding,) = self.runner([functools.partial(tasks.rounding, self.tuned(self.first, "stage2"))])
         error = _rounded(statistics.median(row["error"] for row in self.rounding), 1)
 
-        def varied(stage: StageName, **changes: Any) -> Config:
+        def varied(stage: StageName, **changes: Any) -> StageConfig:
             usual = {"precision": self.base.precision} if self.base.precision in ("auto", "paired") else {}
             return self.tuned(self.first, stage, **_PAPERS_LOSS | usual | changes)
 

@@ -5,12 +5,13 @@ import statistics
 from collections import defaultdict
 from typing import Any
 
-from tcm_ray import model_folder, storage
-from tcm_ray.config import Config
-from tcm_ray.documents import write_json
+from tcm_ray.config.sections import StageConfig
 from tcm_ray.evaluation import records
-from tcm_ray.evaluation.pages import METRIC_TITLES, Figure, Section, chart, write_page
 from tcm_ray.evaluation.records import Row
+from tcm_ray.io import storage
+from tcm_ray.io.documents import write_json
+from tcm_ray.models import model_folder
+from tcm_ray.reports.pages import METRIC_TITLES, Figure, Section, chart, write_page
 from tcm_ray.study.design import CONTINUATIONS, Study
 from tcm_ray.study.tasks import generator_of
 
@@ -52,7 +53,7 @@ def publish(study: Study) -> None:
     write_page(storage.join(study.folder, records.REPORT), "Study", sections)
 
 
-def _runs(study: Study, width: int) -> dict[str, list[Config]]:
+def _runs(study: Study, width: int) -> dict[str, list[StageConfig]]:
     """By seed."""
     lineages = study.lineages([width])
     return {
@@ -83,12 +84,12 @@ def _leads(study: Study, width: int) -> list[Row]:
     runs, rows = _runs(study, width), []
     for seed, *pair in zip(study.seeds, runs[_MORE], runs[_TRUNCATED], strict=True):
         more, truncated = (study.outcomes[config].scores for config in pair)
-        leads = {
+        is_leader = {
             f"{m}, {calls} step": f"{1 - truncated[calls][m] / more[calls][m]:+.1%}" if more and truncated else None
             for m in study.metrics
             for calls in (1, 2)
         }
-        rows.append({"width": width, "seed": seed} | leads)
+        rows.append({"width": width, "seed": seed} | is_leader)
     return rows
 
 
@@ -101,7 +102,7 @@ def _rates(study: Study) -> list[Row]:
     return rows
 
 
-def _mean_curve(study: Study, configs: list[Config], t: float | None) -> dict[int, float]:
+def _mean_curve(study: Study, configs: list[StageConfig], t: float | None) -> dict[int, float]:
     """The score, or the denoising distance at t, by step."""
     values = defaultdict(list)
     for config in configs:
@@ -127,7 +128,7 @@ def _denoising(study: Study, width: int) -> list[Row]:
     return rows
 
 
-def _variants(study: Study, title: str, text: str, runs: dict[str, Config]) -> Section:
+def _variants(study: Study, title: str, text: str, runs: dict[str, StageConfig]) -> Section:
     outcomes, rows = {name: study.outcomes[config] for name, config in runs.items()}, []
     for name, outcome in outcomes.items():
         scores = {f"{m}, {calls} step": outcome.scores.get(calls, {}).get(m) for m in study.metrics for calls in (1, 2)}

@@ -1,4 +1,4 @@
-"""The units of a study's work. Each runs on any team, and one that has finished is not done again."""
+"""The units of a study's work. Each runs on any process group, and one that has finished is not done again."""
 
 import json
 import math
@@ -7,25 +7,26 @@ from typing import Any
 
 import torch.nn.functional as F
 
-from tcm_ray import model_folder, storage
-from tcm_ray.config import Config, FeatureName
+from tcm_ray.config.sections import FeatureName, StageConfig
 from tcm_ray.data.shards import Shards
-from tcm_ray.documents import Document
 from tcm_ray.errors import DivergedError
 from tcm_ray.evaluation import records
 from tcm_ray.evaluation.features import extractor
 from tcm_ray.evaluation.scorer import Scorer
-from tcm_ray.generator import Generator
-from tcm_ray.team import Team
-from tcm_ray.training import loop, schedule
-from tcm_ray.training.events import Channel, Note
+from tcm_ray.io import storage
+from tcm_ray.io.documents import Document
+from tcm_ray.models import model_folder
+from tcm_ray.models.generator import Generator
+from tcm_ray.runtime.distributed import ProcessGroup
+from tcm_ray.training import loop, stages
+from tcm_ray.training.events import Events, Note
 from tcm_ray.training.residuals import TIMES, residuals
 
 _OUTCOME = "outcome.json"
 _PROBED_IMAGES = 32
 
 
-class Outcome(Document):
+class RunScores(Document):
     """outcome.json. `scores` are the best generator's on fresh seeds, by number of calls and then by metric."""
 
     identity: dict[str, Any]
@@ -40,56 +41,58 @@ class Outcome(Document):
 
 @dataclass(frozen=True)
 class Scoring:
-    config: Config
+    config: StageConfig
     second_features: FeatureName
     second_weights: str | None
     samples: int
 
-    def scorer(self, team: Team, channel: Channel) -> Scorer:
+    def scorer(self, group: ProcessGroup, events: Events) -> Scorer:
         config = self.config
         spaces = [(config.features, config.feature_weights), (self.second_features, self.second_weights)]
-        extractors = [extractor(name, weights, team.device) for name, weights in spaces]
-        return Scorer(Shards(config.data or "", config.cache_gb), extractors, team, on_progress=channel.progress)
+        extractors = [extractor(name, weights, group.device) for name, weights in spaces]
+        return Scorer(Shards(config.data or "", config.cache_gb), extractors, group, on_progress=events.progress)
 
-    def identities(self, team: Team, channel: Channel) -> dict[str, str]:
+    def identities(self, group: ProcessGroup, events: Events) -> dict[str, str]:
         """Each metric's extractor. This also computes the references that all runs share."""
-        return {features.metric: features.identity for features in self.scorer(team, channel).extractors}
+        return {features.metric: features.identity for features in self.scorer(group, events).extractors}
 
 
-def train_and_score(config: Config, preset: str, scoring: Scoring, team: Team, channel: Channel) -> Outcome:
-    (plan,) = team.on_leader(schedule.plan_stages, [config], Shards(config.data or ""))
-    scorer, location = scoring.scorer(team, channel), storage.join(config.folder, _OUTCOME)
+def train_and_score(
+    config: StageConfig, preset: str, scoring: Scoring, group: ProcessGroup, events: Events
+) -> RunScores:
+    (plan,) = group.on_leader(stages.plan_stages, [config], Shards(config.data or ""))
+    scorer, location = scoring.scorer(group, events), storage.join(config.folder, _OUTCOME)
     identity = plan.identity() | {"steps": config.max_steps, "samples": scoring.samples}
     identity |= {"mid_time": config.second_time, "extractors": [features.identity for features in scorer.extractors]}
-    stored = team.on_leader(lambda: Outcome.read(location) if storage.exists(location) else None)
+    stored = group.on_leader(lambda: RunScores.read(location) if storage.exists(location) else None)
     if stored and stored.identity == json.loads(json.dumps(identity)):
         return stored
-    channel.tell(Note(f"study: {config.stage} of {storage.name(config.run)}"))
-    team.on_leader(schedule.record_settings, config, preset)
+    events.emit(Note(f"study: {config.stage} of {storage.name(config.run)}"))
+    group.on_leader(stages.record_settings, config, preset)
     failure, scores = None, {}
     try:
-        loop.train([config], team, channel)
+        loop.train([config], group, events)
     except DivergedError as error:
         failure = str(error).removeprefix(f"{config.stage}: ").partition(";")[0]
     else:
-        generator = Generator.load(generator_of(config), team.device)
+        generator = Generator.load(generator_of(config), group.device)
         for calls in [generator.info.usual_steps] if generator.info.is_diffusion else [1, 2]:
             score = scorer.of_generator(generator, scoring.samples, calls)
             scores[calls] = {features.metric: score[features.metric] for features in scorer.extractors}
-    rows = team.on_leader(records.read_rows, config.folder)
+    rows = group.on_leader(records.read_rows, config.folder)
     curve = {row["step"]: row[scorer.metric] for row in rows if scorer.metric in row}
-    outcome = Outcome(identity=identity, failure=failure, curve=curve, scores=scores)
-    team.on_leader(outcome.write, location)
+    outcome = RunScores(identity=identity, failure=failure, curve=curve, scores=scores)
+    group.on_leader(outcome.write, location)
     return outcome
 
 
-def generator_of(config: Config) -> str:
+def generator_of(config: StageConfig) -> str:
     return storage.join(config.folder, records.GENERATOR)
 
 
-def rounding(config: Config, team: Team, channel: Channel) -> list[dict[str, float]]:
+def rounding(config: StageConfig, group: ProcessGroup, events: Events) -> list[dict[str, float]]:
     """For each time, medians of the starting model's residual and of the error that plain bfloat16 adds to it."""
-    network, shards = model_folder.load(config.init or "")[1].to(team.device), Shards(config.data or "")
+    network, shards = model_folder.load(config.init or "")[1].to(group.device), Shards(config.data or "")
     real = shards.rows(0, min(_PROBED_IMAGES, shards.manifest.count))
     exact, rounded = (residuals(config, network, None, real, config.gap_min, way) for way in ("float32", "bfloat16"))
     columns = {

@@ -15,8 +15,8 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from tcm_ray import storage
 from tcm_ray.errors import TcmError, UnreachableError
+from tcm_ray.io import storage
 from tcm_ray.training import commits
 from tcm_ray.training.background import Background
 from tcm_ray.training.commits import Commit, Part, Receipt
@@ -32,18 +32,18 @@ def _checksum(path: str) -> int:
 
 class Checkpoints:
     def __init__(self, stage_folder: str, identity: dict[str, Any], state: State) -> None:
-        self._stage_folder, self._identity, self._state, self._team = stage_folder, identity, state, state.team
+        self._stage_folder, self._identity, self._state, self._group = stage_folder, identity, state, state.group
         self._root = storage.join(stage_folder, commits.FOLDER)
-        self._attempt = self._team.on_leader(lambda: uuid.uuid4().hex[:8])  # keeps a dead attempt's parts apart
+        self._attempt = self._group.on_leader(lambda: uuid.uuid4().hex[:8])  # keeps a dead attempt's parts apart
         self._previous: str | None = None
         self._upload = Background()
 
     def restore(self, note: Callable[[str], None]) -> int:
         """Loads the newest sound checkpoint and returns its step, or 0 if there has been none."""
-        folders = self._team.on_leader(commits.committed, self._stage_folder)
+        folders = self._group.on_leader(commits.committed, self._stage_folder)
         for folder in folders:
             try:
-                step = self._team.each(functools.partial(self._load, folder))[0]
+                step = self._group.each(functools.partial(self._load, folder))[0]
             except UnreachableError:
                 raise
             except TcmError as error:
@@ -58,7 +58,7 @@ class Checkpoints:
     @torch.no_grad()
     def _load(self, folder: str) -> int:
         state, commit = self._state, commits.read(folder)
-        wanted = {name: tensor for group in state.named(state.weights).values() for name, tensor in group.items()}
+        wanted = {name: tensor for part in state.named(state.weights).values() for name, tensor in part.items()}
         for file, part in commit.parts.items():
             if names := wanted.keys() & part.tensors:
                 location = storage.join(folder, file)
@@ -78,26 +78,26 @@ class Checkpoints:
     def save(self, step: int, before_commit: Callable[[], None]) -> None:
         """Copies the state and returns; `wait` sees the checkpoint committed."""
         self.wait()
-        state, team = self._state, self._team
-        if not (state.sharded or team.leads):
+        state, group = self._state, self._group
+        if not (state.sharded or group.is_leader):
             return
         folder = storage.join(self._root, f"step-{step:09d}-{self._attempt}")
         files = {
-            f"{group}-{team.rank}.safetensors": {
+            f"{part}-{group.rank}.safetensors": {
                 name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
                 for name, tensor in live.items()
             }
-            for group, live in state.named(state.own).items()
+            for part, live in state.named(state.own).items()
         }
         scale = float(state.loss_scale) if state.scaled else None
 
         def upload() -> None:
             parts = {name: _write_part(storage.join(folder, name), tensors) for name, tensors in files.items()}
             files.clear()
-            if not team.leads:
-                Receipt(parts=parts).write(storage.join(folder, f"receipt-{team.rank}.json"))
+            if not group.is_leader:
+                Receipt(parts=parts).write(storage.join(folder, f"receipt-{group.rank}.json"))
                 return
-            for rank in range(1, team.size if state.sharded else 1):
+            for rank in range(1, group.size if state.sharded else 1):
                 parts |= _await_receipt(storage.join(folder, f"receipt-{rank}.json")).parts
             before_commit()
             commit = Commit(parts=parts, step=step, identity=self._identity, loss_scale=scale)
@@ -107,7 +107,7 @@ class Checkpoints:
         self._upload.start(upload)
 
     def wait(self) -> None:
-        self._team.each(self._upload.wait)
+        self._group.each(self._upload.wait)
 
     def _prune(self, newest: str) -> None:
         present = {name.partition("/")[0] for name in storage.list_files(self._root)}

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from tcm_ray import storage
-from tcm_ray.documents import Document, Record
+from tcm_ray.io import storage
+from tcm_ray.io.documents import Document, Record
 
 FOLDER, NAME = "checkpoints", "commit.json"
 CHECKPOINT_NAME = re.compile(r"step-\d+-\w+")

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tcm_ray.config import STAGES, T_MIN, Config
-from tcm_ray.method import objectives, times
+from tcm_ray.config.sections import STAGES, T_MIN, StageConfig
+from tcm_ray.method import losses, times
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Draws:
     noise_seed: int
 
 
-def draw(config: Config, step: int, gap: float, rows: np.ndarray) -> Draws:
+def draw(config: StageConfig, step: int, gap: float, rows: np.ndarray) -> Draws:
     """The draws of the given rows of the global batch."""
     random = np.random.default_rng([config.seed, STAGES.index(config.stage), step])
     uniform = random.random(config.batch)[rows]
@@ -29,7 +29,7 @@ def draw(config: Config, step: int, gap: float, rows: np.ndarray) -> Draws:
     # A run of rows is spread evenly over the workers; it starts anywhere, so that no sample is always in it.
     boundary = (np.arange(config.batch) + random.integers(config.batch)) % config.batch < config.boundary_rows
     truncated = config.stage == "stage2"
-    weights = objectives.truncated_row_weights(boundary, config.w_b)[rows] if truncated else 1 / config.batch
+    weights = losses.truncated_row_weights(boundary, config.w_b)[rows] if truncated else 1 / config.batch
     boundary = boundary[rows]
     t = np.full(len(rows), config.t_prime)
     if truncated and config.time_distribution == "student":

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from tcm_ray.config import Config
-from tcm_ray.console import Bar, say
+from tcm_ray.config.sections import StageConfig
 from tcm_ray.errors import StoppedError
+from tcm_ray.io.console import Bar, say
 
 
 @dataclass(frozen=True)
@@ -30,30 +30,30 @@ class Progress:
 class Logged:
     """A finished row of metrics.jsonl, with the pictures made at its step."""
 
-    config: Config
+    config: StageConfig
     row: dict[str, Any]
     pictures: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Finished:
-    config: Config
+    config: StageConfig
 
 
 Event = Note | Progress | Logged | Finished
 
 
 @dataclass(frozen=True)
-class Channel:
-    """Every member of a team tells the same events; only the leader's are heard, and only it is asked to stop."""
+class Events:
+    """A job's link to its caller. Every worker emits the same events, but only the leader's are passed on."""
 
-    tell: Callable[[Event], None] = lambda event: None
-    wants_stop: Callable[[], bool] = lambda: False
+    emit: Callable[[Event], None] = lambda event: None
+    stop_requested: Callable[[], bool] = lambda: False
 
     def progress(self, title: str, done: int, total: int) -> None:
         """For scoring, which has nothing to save."""
-        self.tell(Progress(title, done, total))
-        if self.wants_stop():
+        self.emit(Progress(title, done, total))
+        if self.stop_requested():
             raise StoppedError("stopped while scoring; the same command resumes")
 
 

@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-from tcm_ray.config import Config
-from tcm_ray.console import duration
-from tcm_ray.hardware import best_device, turn_off_tf32
-from tcm_ray.networks import registry
-from tcm_ray.networks.backbone import Backbone
-from tcm_ray.networks.spec import BackboneSpec
+from tcm_ray.config.sections import StageConfig
+from tcm_ray.io.console import duration
+from tcm_ray.models import registry
+from tcm_ray.models.backbone import Backbone
+from tcm_ray.models.spec import BackboneSpec
+from tcm_ray.runtime.hardware import best_device, turn_off_tf32
 from tcm_ray.training import resources
 
 _SHARE_OF_CONVOLUTION_RATE = 0.55
@@ -43,7 +43,7 @@ def convolution_rate(device: torch.device, dtype: torch.dtype) -> float:
     return 2 * rows * 32 * 32 * weight.numel() / min(times)
 
 
-def describe(config: Config, spec: BackboneSpec, steps_done: int) -> list[str]:
+def describe(config: StageConfig, spec: BackboneSpec, steps_done: int) -> list[str]:
     network, device, workers = registry.outline(spec), best_device(), config.workers or 1
     memory = resources.Memory.estimate(config, network, workers)
     precision = resources.choose_precision(config, network, device)

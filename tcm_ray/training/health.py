@@ -5,11 +5,11 @@ from typing import NoReturn
 
 import torch
 
-from tcm_ray.config import Config
+from tcm_ray.config.sections import StageConfig
 from tcm_ray.data.manifest import Manifest
 from tcm_ray.errors import DivergedError
 from tcm_ray.evaluation.records import Row
-from tcm_ray.generator import Generator, Order
+from tcm_ray.models.generator import Generator, SampleRequest
 
 _EXPLODED = 2.5  # times the data's size
 _ALIVE, _COLLAPSED = 0.5, 0.15  # shares of the data's spread
@@ -18,14 +18,14 @@ _SKIPS_ALLOWED = 40  # in a row; a float16 loss scale needs fewer to settle
 
 def probe(generator: Generator, count: int) -> tuple[float, float]:
     """One-call samples' root mean square, and their spread from one to another."""
-    orders = [Order(seed, 1, None) for seed in range(count)]
+    requests = [SampleRequest(seed, 1, None) for seed in range(count)]
     size = generator.batch_size
-    images = torch.cat([generator.unclipped(orders[start : start + size]) for start in range(0, count, size)])
+    images = torch.cat([generator.unclipped(requests[start : start + size]) for start in range(0, count, size)])
     return float(images.square().mean().sqrt()), float(images.var(0).mean().sqrt())
 
 
 class Health:
-    def __init__(self, config: Config, manifest: Manifest, first_probe: tuple[float, float]) -> None:
+    def __init__(self, config: StageConfig, manifest: Manifest, first_probe: tuple[float, float]) -> None:
         self.config, self.data_spread = config, manifest.spread
         self._data_size = max(math.hypot(manifest.deviation, sum(manifest.channel_means) / manifest.channels), 1e-6)
         self._size_limit = _EXPLODED * max(self._data_size, first_probe[0], 0.5)

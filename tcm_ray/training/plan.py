@@ -5,14 +5,15 @@ import zlib
 from dataclasses import dataclass
 from typing import Any
 
-from tcm_ray import model_folder, storage
-from tcm_ray.config import STAGES, Config
+from tcm_ray.config.sections import STAGES, StageConfig
 from tcm_ray.data.manifest import Manifest
-from tcm_ray.documents import Document
 from tcm_ray.errors import TcmError, UnreachableError
 from tcm_ray.evaluation import fit, records
-from tcm_ray.model_folder import ModelInfo
-from tcm_ray.networks.spec import BackboneSpec
+from tcm_ray.io import storage
+from tcm_ray.io.documents import Document
+from tcm_ray.models import model_folder
+from tcm_ray.models.model_folder import ModelInfo
+from tcm_ray.models.spec import BackboneSpec
 from tcm_ray.training import commits
 
 FINISHED, SETTINGS = "finished.json", "config.yaml"
@@ -30,19 +31,19 @@ def finished_steps(stage_folder: str) -> int | None:
     return Completion.read(location).steps if storage.exists(location) else None
 
 
-def previous_folder(config: Config) -> str | None:
+def previous_folder(config: StageConfig) -> str | None:
     index = STAGES.index(config.stage)
     return storage.join(config.run, STAGES[index - 1]) if index else None
 
 
-def starting_model(config: Config) -> str | None:
+def starting_model(config: StageConfig) -> str | None:
     previous = previous_folder(config)
     return config.init or (previous and storage.join(previous, records.GENERATOR))
 
 
 @dataclass(frozen=True)
 class Plan:
-    config: Config
+    config: StageConfig
     manifest: Manifest
     start: ModelInfo | None
     first_step: int
@@ -86,7 +87,7 @@ def _weights_mark(location: str) -> int:
     return zlib.crc32(storage.read(location, max((storage.size(location) or 0) - _SAMPLED_BYTES, 0)))
 
 
-def make_plan(config: Config, manifest: Manifest, expected_start: ModelInfo | None = None) -> Plan:
+def make_plan(config: StageConfig, manifest: Manifest, expected_start: ModelInfo | None = None) -> Plan:
     """`expected_start` describes a starting model that is yet to be trained."""
     model = starting_model(config)
     start = expected_start or (model_folder.read_info(model) if model else None)
@@ -116,13 +117,13 @@ def make_plan(config: Config, manifest: Manifest, expected_start: ModelInfo | No
     return Plan(config, manifest, start, first_step, first_gap, info)
 
 
-def new_backbone(config: Config, size: int, channels: int, classes: int) -> BackboneSpec:
+def new_backbone(config: StageConfig, size: int, channels: int, classes: int) -> BackboneSpec:
     shape = {name: getattr(config, name) for name in ("width", "multipliers", "blocks", "attention", "head_channels")}
     shape |= {"kind": config.backbone, "size": size, "channels": channels, "classes": classes}
     return BackboneSpec.checked("the network does not fit the data", **shape)
 
 
-def _check_start(config: Config, manifest: Manifest, start: ModelInfo, model: str) -> None:
+def _check_start(config: StageConfig, manifest: Manifest, start: ModelInfo, model: str) -> None:
     fit.check_pixels(start, manifest, model)
     fit.check_classes(start, manifest, model)
     if (config.stage == "pretrain" or config.distill) and not start.is_diffusion:
@@ -135,7 +136,7 @@ def _check_start(config: Config, manifest: Manifest, start: ModelInfo, model: st
         raise TcmError(f"{model}: is untrained below t′ = {start.t_prime:g}; a further stage needs a larger --t-prime")
 
 
-def _carried_on(config: Config, start: ModelInfo, model: str) -> tuple[int, float]:
+def _carried_on(config: StageConfig, start: ModelInfo, model: str) -> tuple[int, float]:
     step = start.step if config.init_step is None else config.init_step
     if step is not None:
         return step, start.gap or 1.0

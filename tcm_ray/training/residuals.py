@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tcm_ray.config import Config
+from tcm_ray.config.sections import StageConfig
 from tcm_ray.data.blocks import Samples
-from tcm_ray.hardware import turn_off_tf32
-from tcm_ray.method.preconditioning import from_pixels
+from tcm_ray.method.preconditioners import from_pixels
 from tcm_ray.method.times import earlier_time
-from tcm_ray.networks.backbone import Backbone
+from tcm_ray.models.backbone import Backbone
+from tcm_ray.runtime.hardware import turn_off_tf32
 from tcm_ray.training.losses import RowLosses, Rows
 
 TIMES = (0.1, 1, 2.5, 10, 60)
@@ -19,7 +19,7 @@ TIMES = (0.1, 1, 2.5, 10, 60)
 
 @torch.no_grad()
 def residuals(
-    config: Config, student: Backbone, teacher: Backbone | None, real: Samples, gap: float, precision: str
+    config: StageConfig, student: Backbone, teacher: Backbone | None, real: Samples, gap: float, precision: str
 ) -> Tensor:
     """Prediction − target as (TIMES, images, pixels), with the same noise in every call. Also takes `float64`."""
     turn_off_tf32()

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from tcm_ray.config import Config
+from tcm_ray.config.sections import StageConfig
 from tcm_ray.errors import TcmError
-from tcm_ray.networks.backbone import Backbone
-from tcm_ray.team import Team
+from tcm_ray.models.backbone import Backbone
+from tcm_ray.runtime.distributed import ProcessGroup
 
 _SHARD_ABOVE_PARAMETERS = 200_000_000
 _CPU_ACTIVATION_BYTES = 1 << 30  # larger passes are no faster on a CPU
@@ -27,7 +27,7 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
-def choose_precision(config: Config, network: Backbone, device: torch.device) -> str:
+def choose_precision(config: StageConfig, network: Backbone, device: torch.device) -> str:
     """Narrow layers on a CPU spend more on converting than bfloat16 saves."""
     if config.precision != "auto":
         return config.precision
@@ -40,7 +40,7 @@ def parameter_count(network: Backbone) -> int:
     return sum(weight.numel() for weight in network.parameters())
 
 
-def shards_state(config: Config, network: Backbone) -> bool:
+def shards_state(config: StageConfig, network: Backbone) -> bool:
     return parameter_count(network) > _SHARD_ABOVE_PARAMETERS if config.shard_state is None else config.shard_state
 
 
@@ -52,7 +52,7 @@ class Memory:
     per_row: int
 
     @classmethod
-    def estimate(cls, config: Config, network: Backbone, workers: int) -> "Memory":
+    def estimate(cls, config: StageConfig, network: Backbone, workers: int) -> "Memory":
         # Weights, gradients, and the kernels that a pass derives from the weights; then any frozen network.
         whole = 3 + (config.stage == "stage2" or config.distill)
         shared = (2 + len(config.average_rates)) / (workers if shards_state(config, network) else 1)
@@ -65,7 +65,7 @@ class Memory:
         return int((capacity * _USABLE_SHARE - self.fixed) // self.per_row)
 
 
-def choose_micro_batch(config: Config, network: Backbone, device: torch.device, workers: int) -> int:
+def choose_micro_batch(config: StageConfig, network: Backbone, device: torch.device, workers: int) -> int:
     if config.micro_batch:
         return config.micro_batch
     memory = Memory.estimate(config, network, workers)
@@ -80,17 +80,17 @@ def choose_micro_batch(config: Config, network: Backbone, device: torch.device, 
     return min(rows, config.batch, rows if on_gpu else max(_CPU_ACTIVATION_BYTES // memory.per_row, 4))
 
 
-def compiles(config: Config, network: Backbone, team: Team) -> bool:
+def compiles(config: StageConfig, network: Backbone, group: ProcessGroup) -> bool:
     """On a GPU, where the stage is long enough to pay for it."""
     if config.compile is not None:
         return config.compile
-    activations = Memory.estimate(config, network, team.size).per_row * config.batch * config.max_steps / team.size
-    return team.device.type == "cuda" and activations > _COMPILE_ABOVE_BYTES
+    activations = Memory.estimate(config, network, group.size).per_row * config.batch * config.max_steps / group.size
+    return group.device.type == "cuda" and activations > _COMPILE_ABOVE_BYTES
 
 
-def replays(config: Config, network: Backbone, team: Team, micro_batch: int) -> bool:
+def uses_cuda_graphs(config: StageConfig, network: Backbone, group: ProcessGroup, micro_batch: int) -> bool:
     """Whether passes become CUDA graphs. DDP's hooks and recomputing need Python in the backward pass."""
-    if team.device.type != "cuda" or team.size > 1 or config.recompute:
+    if group.device.type != "cuda" or group.size > 1 or config.recompute:
         return False
-    capacity = torch.cuda.get_device_properties(team.device).total_memory
+    capacity = torch.cuda.get_device_properties(group.device).total_memory
     return Memory.estimate(config, network, 1).per_row * micro_batch < _REPLAYED_SHARE * capacity

@@ -1,4 +1,4 @@
-"""What an update changes: weights, Adam's moments and the averages. The last two may be sharded over the team."""
+"""What an update changes: weights, Adam's moments and the averages. The last two may be sharded over the workers."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tcm_ray.config import Config
+from tcm_ray.config.sections import StageConfig
 from tcm_ray.method import schedules
-from tcm_ray.networks import registry
-from tcm_ray.networks.backbone import Backbone
-from tcm_ray.team import Team
+from tcm_ray.models import registry
+from tcm_ray.models.backbone import Backbone
+from tcm_ray.runtime.distributed import ProcessGroup
 
 _EPSILON = 1e-8
 _SCALE_GROWTH = 2 ** (1 / 2000)
@@ -27,21 +27,23 @@ def owners(sizes: Mapping[str, int], workers: int) -> dict[str, int]:
 
 
 class State:
-    def __init__(self, config: Config, network: Backbone, team: Team, sharded: bool, scaled: bool) -> None:
-        self.config, self.network, self.team = config, network, team
-        self.sharded, self.scaled = sharded and team.size > 1, scaled
+    def __init__(
+        self, config: StageConfig, network: Backbone, group: ProcessGroup, sharded: bool, scaled: bool
+    ) -> None:
+        self.config, self.network, self.group = config, network, group
+        self.sharded, self.scaled = sharded and group.size > 1, scaled
         self.weights: dict[str, Tensor] = dict(network.named_parameters())
         sizes = {name: weight.numel() for name, weight in self.weights.items()}
-        self._owners = owners(sizes, team.size) if self.sharded else dict.fromkeys(sizes, team.rank)
-        self.own = {name: weight for name, weight in self.weights.items() if self._owners[name] == team.rank}
+        self._owners = owners(sizes, group.size) if self.sharded else dict.fromkeys(sizes, group.rank)
+        self.own = {name: weight for name, weight in self.weights.items() if self._owners[name] == group.rank}
         self._unit_layers = network.unit_layers()
         self._renormalise()
         self.averages = [{name: w.detach().clone() for name, w in self.own.items()} for _ in config.average_rates]
-        self.loss_scale = torch.tensor(2.0**10 if scaled else 1.0, device=team.device)
+        self.loss_scale = torch.tensor(2.0**10 if scaled else 1.0, device=group.device)
         self.optimizer = torch.optim.Adam([{"params": list(self.own.values())}], betas=(0.9, config.beta2), fused=True)
         for weight in self.own.values():
             moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
-            self.optimizer.state[weight] = {"step": torch.zeros((), device=team.device), **moments}
+            self.optimizer.state[weight] = {"step": torch.zeros((), device=group.device), **moments}
 
     def _renormalise(self) -> None:
         with torch.no_grad():

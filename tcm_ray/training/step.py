@@ -9,24 +9,24 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from tcm_ray.config import Config
+from tcm_ray.config.sections import StageConfig
 from tcm_ray.data.loader import Batch
-from tcm_ray.hardware import keep_freed_memory, turn_off_tf32
 from tcm_ray.method import schedules
-from tcm_ray.method.preconditioning import from_pixels
-from tcm_ray.networks import compiling
-from tcm_ray.networks.backbone import Advance, Backbone
-from tcm_ray.team import Team
+from tcm_ray.method.preconditioners import from_pixels
+from tcm_ray.models import compiling
+from tcm_ray.models.backbone import Backbone, RunBlock
+from tcm_ray.runtime.distributed import ProcessGroup
+from tcm_ray.runtime.hardware import keep_freed_memory, turn_off_tf32
 from tcm_ray.training import resources
+from tcm_ray.training.cuda_graphs import GraphCache
 from tcm_ray.training.draws import Draws, draw
 from tcm_ray.training.losses import RowLosses, Rows
-from tcm_ray.training.replay import Replay
 from tcm_ray.training.state import State
 
 _GPU_ROW_UNIT = 8  # each new shape costs cuDNN a search, and a CUDA graph a recording
 
 
-class Outcome(NamedTuple):
+class StepResult(NamedTuple):
     """What a step leaves for the log. Tensors are still on the device."""
 
     row_losses: Tensor
@@ -41,29 +41,31 @@ class Stepper:
 
     def __init__(
         self,
-        config: Config,
+        config: StageConfig,
         student: Backbone,
         frozen: Backbone | None,
-        team: Team,
+        group: ProcessGroup,
         first_step: int = 0,
         first_gap: float = 1.0,
     ) -> None:
         turn_off_tf32()
         keep_freed_memory()
-        self.config, self.team, self.first_step, self.first_gap = config, team, first_step, first_gap
-        self.precision = resources.choose_precision(config, student, team.device)
-        self.micro_batch = resources.choose_micro_batch(config, student, team.device, team.size)
-        student = student.to(team.device)
-        frozen = frozen.to(team.device).fold() if frozen else None
-        self.state = State(config, student, team, resources.shards_state(config, student), self.precision == "float16")
+        self.config, self.group, self.first_step, self.first_gap = config, group, first_step, first_gap
+        self.precision = resources.choose_precision(config, student, group.device)
+        self.micro_batch = resources.choose_micro_batch(config, student, group.device, group.size)
+        student = student.to(group.device)
+        frozen = frozen.to(group.device).fold() if frozen else None
+        self.state = State(config, student, group, resources.shards_state(config, student), self.precision == "float16")
         self.losses = RowLosses(config, student, frozen, self.precision)
-        self._noise = torch.Generator(team.device)
-        self._row_unit = _GPU_ROW_UNIT if team.device.type == "cuda" and self.micro_batch >= _GPU_ROW_UNIT else 1
-        if resources.compiles(config, student, team):
+        self._noise = torch.Generator(group.device)
+        self._row_unit = _GPU_ROW_UNIT if group.device.type == "cuda" and self.micro_batch >= _GPU_ROW_UNIT else 1
+        if resources.compiles(config, student, group):
             self._compile()
-        self._replay = Replay(self.losses) if resources.replays(config, student, team, self.micro_batch) else None
+        self._graphs = (
+            GraphCache(self.losses) if resources.uses_cuda_graphs(config, student, group, self.micro_batch) else None
+        )
         self._parallel = None
-        if team.size > 1:  # every member builds the same weights, so there is nothing to send at the start
+        if group.size > 1:  # every member builds the same weights, so there is nothing to send at the start
             self._parallel = DistributedDataParallel(
                 self.losses, broadcast_buffers=False, gradient_as_bucket_view=True, init_sync=False
             )
@@ -74,21 +76,21 @@ class Stepper:
         batch = Batch(places, np.zeros((len(places), *sides, channels), np.uint8), places)
         rows = self.rows(batch, draw(config, 0, config.gap_min, places), places)
 
-        def rehearse(advance: Advance) -> None:
-            self.losses.advance = advance
+        def rehearse(run_block: RunBlock) -> None:
+            self.losses.run_block = run_block
             for teacher in (False, True)[: 1 + (config.stage == "stage2")]:
                 self.losses(rows, teacher)
 
-        if self.team.size == 1:  # the members of a larger team have the cores' use between them
-            compiling.compile_ahead(rehearse, self.micro_batch, self.team.device)
-        self.losses.advance = compiling.compiled_advance()
+        if self.group.size == 1:  # the members of a larger process group have the cores' use between them
+            compiling.compile_ahead(rehearse, self.micro_batch, self.group.device)
+        self.losses.run_block = compiling.compiled_run_block()
 
     def gap(self, step: int) -> float:
         config = self.config
         scheduled = schedules.gap(self.first_step + step, config.gap_base, config.gap_period, config.gap_min)
         return max(min(scheduled, self.first_gap), config.gap_min)
 
-    def __call__(self, step: int, batch: Batch) -> Outcome:
+    def __call__(self, step: int, batch: Batch) -> StepResult:
         """Makes the stage's update number `step`, counted from zero."""
         idle = len(batch.rows) == 0
         if idle:  # DDP needs a pass from everyone
@@ -98,17 +100,17 @@ class Stepper:
         order, parts = micro_batches(draws.teacher, self.micro_batch, self._row_unit)
         rows, (_, real) = self.rows(batch, draws, order), np.unique(order, return_index=True)
         weights = np.zeros(len(order), np.float32)
-        weights[real] = draws.weights * (0 if idle else self.team.size)  # DDP averages over workers, not rows
+        weights[real] = draws.weights * (0 if idle else self.group.size)  # DDP averages over workers, not rows
         scaled = self._on_device(weights) * self.state.loss_scale
         losses = [self._pass(rows.cut(part), teacher, scaled[part], part is parts[-1][0]) for part, teacher in parts]
-        norm = self.state.update(step, self.first_step + step, keep_gradients=bool(self._replay or self._parallel))
+        norm = self.state.update(step, self.first_step + step, keep_gradients=bool(self._graphs or self._parallel))
         own = slice(0 if idle else None)
         row_losses = torch.cat(losses)[self._on_device(real[own])]
-        return Outcome(row_losses, draws.t[own], draws.boundary[own], draws.weights[own], norm)
+        return StepResult(row_losses, draws.t[own], draws.boundary[own], draws.weights[own], norm)
 
     def _pass(self, rows: Rows, teacher: bool, weights: Tensor, last: bool) -> Tensor:
-        if self._replay:
-            return self._replay(rows, teacher, weights)
+        if self._graphs:
+            return self._graphs(rows, teacher, weights)
         with self._parallel.no_sync() if self._parallel and not last else contextlib.nullcontext():
             losses = (self._parallel or self.losses)(rows, teacher)
             losses.backward(weights)
@@ -118,11 +120,11 @@ class Stepper:
         places, pixels, labels, t, r, keys = (self._on_device(a[order]) for a in (*batch, draws.t, draws.r, draws.keys))
         # The whole batch's noise, so that a row's does not depend on who holds it.
         self._noise.manual_seed(draws.noise_seed)
-        noise = torch.randn((self.config.batch, *pixels.shape[1:]), generator=self._noise, device=self.team.device)
+        noise = torch.randn((self.config.batch, *pixels.shape[1:]), generator=self._noise, device=self.group.device)
         return Rows(from_pixels(pixels), labels, noise[places].permute(0, 3, 1, 2), t, r, keys)
 
     def _on_device(self, array: np.ndarray) -> Tensor:
-        tensor, device = torch.from_numpy(array), self.team.device
+        tensor, device = torch.from_numpy(array), self.group.device
         return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 

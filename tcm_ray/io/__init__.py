@@ -1,0 +1,1 @@
+"""Storage, versioned documents, and output for people."""

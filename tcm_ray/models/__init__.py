@@ -1,0 +1,1 @@
+"""Backbones, precision, the generator and its folder; importers and exporters."""

@@ -1,1 +1,0 @@
-"""Backbones, and readers of published checkpoints."""

@@ -1,0 +1,91 @@
+"""Evaluation during training: scores the averages, draws pictures, and keeps the best and the last generator."""
+
+import numpy as np
+
+from tcm_ray.data.shards import Shards
+from tcm_ray.evaluation import neighbours, records
+from tcm_ray.evaluation.features import extractor
+from tcm_ray.evaluation.records import Row
+from tcm_ray.evaluation.scorer import CHOOSING_SEEDS, Scorer
+from tcm_ray.io import pictures, storage
+from tcm_ray.models import model_folder
+from tcm_ray.models.generator import Generator
+from tcm_ray.training import commits
+from tcm_ray.training.events import Events, Note
+from tcm_ray.training.plan import Plan
+from tcm_ray.training.step import Stepper
+
+_GRID_IMAGES, _NEAREST_SAMPLES = 64, 8
+
+
+class Evaluator:
+    def __init__(self, plan: Plan, stepper: Stepper, shards: Shards, events: Events) -> None:
+        self._plan, self._stepper, self._shards, self._events = plan, stepper, shards, events
+        self._config, self._group = plan.config, stepper.group
+        features = extractor(self._config.features, self._config.feature_weights, self._group.device)
+        uncached = Shards(shards.folder)  # the cache is for this worker's own lanes
+        self._scorer = Scorer(uncached, [features], self._group, on_progress=events.progress)
+        self.metric = features.metric
+        if self.metric == "fd_inception":
+            events.emit(Note("these are not the standard Inception weights: the score is fd_inception, not FID"))
+
+    def _place(self, *names: str) -> str:
+        return storage.join(self._config.folder, *names)
+
+    def evaluate(self, step: int) -> tuple[Row, tuple[str, ...]]:
+        """Returns the entries for the step's row, and where its pictures are."""
+        config, scorer = self._config, self._scorer
+        generator, scores = self._best_average(step)
+        row: Row = {self.metric: min(scores.values())} | ({"by_average": scores} if len(scores) > 1 else {})
+        if config.dfid_times and not generator.info.is_diffusion:
+            count = config.eval_samples
+            row["denoising"] = {
+                f"{t:g}": scorer.of_denoising(generator, t, count, CHOOSING_SEEDS) for t in config.dfid_times
+            }
+        return row, self._group.on_leader(self._publish, generator, step)
+
+    def _best_average(self, step: int) -> tuple[Generator, dict[str, float]]:
+        plan, config, stepper = self._plan, self._config, self._stepper
+        gap = None if plan.info.is_diffusion else stepper.gap(step - 1)
+        info = plan.info.changed(step=plan.first_step + step, gap=gap)
+        best, scores = None, dict[str, float]()
+        for index, rate in enumerate(config.average_rates):
+            generator = Generator(info, stepper.state.averaged_network(index))
+            score = self._scorer.of_generator(generator, config.eval_samples, first_seed=CHOOSING_SEEDS)
+            if not scores or score[self.metric] < min(scores.values()):
+                best = generator
+                best.info = info.changed(score=score | {"stage_step": step, "average_rate": rate})
+            scores[f"{rate:g}"] = score[self.metric]
+        assert best is not None
+        return best, scores
+
+    def _publish(self, generator: Generator, step: int) -> tuple[str, ...]:
+        """A last step between two scheduled evaluations competes for `generator/` but leaves no trace in the contest,
+        so a run that is extended later ends as if it had never stopped."""
+        config, info = self._config, generator.info
+        grids = {}
+        for calls in [info.usual_steps] if info.is_diffusion else [1, 2]:
+            images = generator.sample(range(min(_GRID_IMAGES, config.eval_samples)), calls)
+            grids[records.grid_location(config.folder, step, calls)] = pictures.png(pictures.grid(images))
+        for location, content in grids.items():
+            storage.write(location, content)
+        last, scheduled_best = self._place(records.LAST), self._place(commits.FOLDER, "best")
+        model_folder.save(last, info, generator.network.state_dict())
+        rival = None
+        if storage.exists(storage.join(scheduled_best, model_folder.CONFIG)):
+            rival = model_folder.read_info(scheduled_best).score
+        assert info.score is not None
+        wins = not rival or rival["stage_step"] >= step or info.score[self.metric] < rival.get(self.metric, np.inf)
+        if wins and step % config.eval_every == 0:
+            model_folder.copy(last, scheduled_best)
+        model_folder.copy(last if wins else scheduled_best, self._place(records.GENERATOR))
+        return tuple(grids)
+
+    def draw_neighbours(self) -> None:
+        def sample() -> np.ndarray:
+            return Generator.load(self._place(records.GENERATOR), self._group.device).sample(range(_NEAREST_SAMPLES))
+
+        samples = self._group.on_leader(sample)
+        rows = np.concatenate([samples[None], neighbours.nearest(samples, self._shards, self._group).swapaxes(0, 1)])
+        picture = pictures.png(pictures.grid(np.concatenate(rows), columns=len(samples)))
+        self._group.on_leader(storage.write, self._place(records.NEAREST), picture)
