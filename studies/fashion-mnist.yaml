@@ -4,6 +4,7 @@ data: fashion-mnist
 run: runs/fashion-mnist
 size: 14
 conditional: false
+sigma_data: 0.5
 ray: false
 eval_samples: 4000
 checkpoint_every: 2000

@@ -17,6 +17,10 @@ class UnreachableError(TcmError):
     """Object storage did not answer. The data may be fine."""
 
 
+class LeaseLostError(TcmError):
+    """Another job has taken over the folder that this one was writing."""
+
+
 class DivergedError(TcmError):
     """Training blew up, collapsed or stayed non-finite."""
 

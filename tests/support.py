@@ -16,15 +16,19 @@ import torch
 from PIL import Image
 
 from tcm_ray.benchmarks.plain import lively
-from tcm_ray.cli import main
-from tcm_ray.config import settings
+from tcm_ray.cli import main, train
+from tcm_ray.config import values
 from tcm_ray.config.sections import StageConfig
 from tcm_ray.data.pixels import Recipe
 from tcm_ray.data.prepare import prepare
+from tcm_ray.method.times import TimeRange
 from tcm_ray.models import model_folder
+from tcm_ray.models.denoiser import Denoiser
 from tcm_ray.models.model_folder import ModelInfo
-from tcm_ray.models.spec import BackboneSpec
+from tcm_ray.models.spec import BuiltInSpec, EDMSpec
 from tcm_ray.runtime.parallel import Pool
+from tcm_ray.training.chain import Chain
+from tcm_ray.training.draws import draw
 
 ROOT = Path(__file__).parent.parent
 REFERENCE = ROOT / "tests" / "reference"
@@ -46,7 +50,7 @@ def make_shards(folder, count, size=8, destination=None, **options):
 
 def tiny_spec(kind, **changes):
     shape = {"size": 8, "channels": 3, "classes": 3, "width": 16, "multipliers": (1, 2), "blocks": 1}
-    return BackboneSpec(kind=kind, attention=(4,), head_channels=8, **shape | changes)
+    return BuiltInSpec(kind=kind, attention=(4,), head_channels=8, **shape | changes)
 
 
 def make_model(folder, kind, seed=0, stage="stage1", names=("0", "1", "2"), **changes):
@@ -58,7 +62,22 @@ def make_model(folder, kind, seed=0, stage="stage1", names=("0", "1", "2"), **ch
 
 def config_of(stage, **changes):
     """The dataclass's defaults, which are CIFAR-10's where the paper has a value."""
-    return settings.changed(StageConfig(stage=stage), **changes)
+    return values.changed(StageConfig(stage=stage), **changes)
+
+
+def edm(backbone):
+    return Denoiser(backbone, EDMSpec())
+
+
+def draws_of(config, step, gap, rows=None):
+    rows = np.arange(config.batch) if rows is None else rows
+    return draw(config.objective, config.seed, step, gap, TimeRange(), rows)
+
+
+def resolved(*flags, stage="stage2"):
+    """The config that a command's flags make, and its stage's settings."""
+    config = train.resolve(train.TrainOptions, stage, stage, list(map(str, flags)))[1]
+    return config, Chain(config, stage).named().config
 
 
 def quick(shards, run, init, steps=6, batch=10):

@@ -83,5 +83,5 @@ def test_damaged_and_future_folders(tcm, tmp_path):
     (tmp_path / "model.safetensors").write_bytes((tmp_path / "model.safetensors").read_bytes()[:-9])
     assert "damaged" in tcm.refuses("sample", model)
     config = json.loads((tmp_path / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"format_version": 2, "novelty": 1}))
+    (tmp_path / "config.json").write_text(json.dumps(config | {"format_version": 3, "novelty": 1}))
     assert "upgrade tcm-ray" in tcm.refuses("sample", model)

@@ -42,8 +42,9 @@ def test_cluster_yaml_passes_rays_schema_and_the_ec2_model():
 
 def test_the_clusters_config_is_what_a_bare_job_trains(monkeypatch):
     monkeypatch.setenv("TCM_CONFIG", str(INFRA / "run.yaml"))
-    _, layers, config = train.resolve(train.TrainOptions, "stage2", "stage2", [])
-    assert (layers.preset_name, config.run, config.workers) == ("cifar10", "s3://my-bucket/runs/cifar10", 8)
+    asked = train.resolve(train.TrainOptions, "stage2", "stage2", [])[1]
+    config = asked.stage("stage2")
+    assert (asked.preset, config.run, config.workers) == ("cifar10", "s3://my-bucket/runs/cifar10", 8)
 
 
 def test_serve_configs_pass_rays_schema_and_ours():

@@ -7,18 +7,19 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from support import REFERENCE, config_of, noise_images
+from support import REFERENCE, config_of, edm, noise_images
 
 from tcm_ray import Generator, TcmError
 from tcm_ray.benchmarks.fixtures import preset
 from tcm_ray.evaluation.features import extractor
 from tcm_ray.io import pickles
-from tcm_ray.method import losses, times
-from tcm_ray.models import model_folder, registry
+from tcm_ray.method import times
+from tcm_ray.method.objectives.base import Rows
+from tcm_ray.models import building, model_folder
 from tcm_ray.models.importers import published
 from tcm_ray.training import forecast, resources
-from tcm_ray.training.losses import RowLosses, Rows
 from tcm_ray.training.plan import new_backbone
+from tcm_ray.training.row_losses import RowLosses
 
 STAGES = {"edm-ddpmpp": "pretrain", "edm2-edm2": "pretrain"}
 STAGES |= {f"tcm-{kind}-{stage}": stage for kind in ("ddpmpp", "edm2") for stage in ("stage1", "stage2")}
@@ -45,15 +46,18 @@ def test_imported_models_denoise_as_published(name, tcm, tmp_path):
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 0.01), ("paired", 0.08)])
 def test_losses_and_gradients(kind, paper, stage, precision, tolerance):
     expected, student = np.load(REFERENCE / f"tcm-{kind}-{stage}-loss.npz"), network_of(f"tcm-{kind}-{stage}")
-    config = config_of(stage, huber_c=preset(paper, stage).huber_c, weighting=preset(paper, stage).weighting)
-    module = RowLosses(config, student, network_of(f"tcm-{kind}-stage1"), precision)
+    config = config_of(stage, batch=8, huber_c=preset(paper, stage).huber_c, weighting=preset(paper, stage).weighting)
+    module = RowLosses(config, edm(student), edm(network_of(f"tcm-{kind}-stage1")), precision)
     r = times.earlier_time(expected["t"].astype(float), float(expected["gap"])).astype(np.float32)
     labels = expected["labels"] if "labels" in expected else np.zeros(8, int)
     rows = Rows(*map(torch.tensor, (expected["images"], labels, expected["noise"], expected["t"], r, np.zeros((8, 2)))))
     if stage == "stage2":
         assert (r < 1).tolist() == [True] * 3 + [False] * 5
         row_losses = torch.cat([module(rows.cut(slice(3)), True), module(rows.cut(slice(3, 8)), False)])
-        loss = row_losses @ torch.tensor(losses.truncated_row_weights(np.arange(8) < 2, 0.1)).float()
+        loss = (
+            row_losses
+            @ torch.tensor(config.objective.draw(np.zeros(8), np.arange(8), 0.1, times.TimeRange()).weights).float()
+        )
     else:
         row_losses = module(rows)
         loss = row_losses.mean()
@@ -74,7 +78,7 @@ def test_losses_and_gradients(kind, paper, stage, precision, tolerance):
 def paper_network(name, width=None):
     config = preset(name, "stage2")
     spec = new_backbone(config, config.size, 3, 1000 if config.conditional else 0)
-    return registry.outline(spec.changed(width=width or spec.width))
+    return building.outline(spec.changed(width=width or spec.width))
 
 
 @pytest.mark.parametrize(

@@ -3,17 +3,13 @@ import sys
 
 import pytest
 import yaml
-from support import make_model
+from support import make_model, resolved
 
 from tcm_ray.benchmarks.fixtures import preset
-from tcm_ray.cli import COMMANDS, train
-from tcm_ray.config.presets import PRESETS
-from tcm_ray.config.sections import STAGES
-from tcm_ray.config.settings import to_yaml
-
-
-def resolved(*flags, stage="stage2"):
-    return train.resolve(train.TrainOptions, stage, stage, list(map(str, flags)))[1:]
+from tcm_ray.cli import COMMANDS
+from tcm_ray.config.config import PRESETS
+from tcm_ray.config.values import to_yaml
+from tcm_ray.method import objectives
 
 
 @pytest.mark.parametrize(
@@ -47,7 +43,7 @@ def test_refusals_leave_nothing_behind(flags, cause, tcm, tmp_path, monkeypatch)
 
 @pytest.mark.parametrize(
     ("model", "cause"),
-    [({"size": 16}, "is for 16×16"), ({"names": ("a", "b")}, "has 2 classes"), ({"stage": "pretrain"}, "diffusion")],
+    [({"size": 16}, "is for 16×16"), ({"names": ("a", "b")}, "has 2 classes")],
 )
 def test_a_model_that_does_not_fit(model, cause, tcm, shards, tmp_path):
     start = make_model(tmp_path / "model", "mlp", **model)
@@ -74,10 +70,10 @@ CLEAN = "preset: small\nlearning_rate: 1e-4  # t′\nmax-steps: 2e3\nseed: 010\n
 def test_yaml_as_people_save_it(saved, tmp_path, monkeypatch):
     (tmp_path / "run.yaml").write_bytes(saved)
     monkeypatch.setenv("TCM_CONFIG", str(tmp_path / "run.yaml"))
-    layers, config = resolved("--w-b", 2, "--workers", 3)
+    asked, config = resolved("--w-b", 2, "--workers", 3)
     assert (config.learning_rate, config.max_steps, config.seed, config.w_b) == (1e-4, 2000, 10, 2)
     assert config.run.endswith("runs/small") and resolved("--max-steps", 5)[1].max_steps == 5
-    earlier = layers.earlier("stage1", config)
+    earlier = asked.earlier("stage1", config)
     assert (earlier.batch, earlier.seed, earlier.workers) == (1024, 10, 3)
     assert earlier.max_steps == preset("small", "stage1").max_steps
 
@@ -103,7 +99,7 @@ def test_bad_yaml_names_its_cause(text, cause, tcm, tmp_path):
 
 
 @pytest.mark.parametrize("name", PRESETS)
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", objectives.stages())
 def test_a_written_config_reads_back_the_same(name, stage, tmp_path):
     config = resolved("--preset", name, stage=stage)[1]
     (tmp_path / "run.yaml").write_bytes(to_yaml(config, name))

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import config_of, noise_images, tiny_spec
+from support import config_of, draws_of, edm, noise_images, tiny_spec
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -17,16 +17,16 @@ from tcm_ray.benchmarks.plain import PlainNetwork, PlainStepper, lively
 from tcm_ray.data.blocks import Samples
 from tcm_ray.data.loader import Batch
 from tcm_ray.method import losses
-from tcm_ray.method.preconditioners import denoise
-from tcm_ray.models import backbone, dropout, registry
+from tcm_ray.method.objectives.base import Rows
+from tcm_ray.method.preconditioners import EDM
+from tcm_ray.models import building, dropout
 from tcm_ray.models.backbones import layers
 from tcm_ray.models.compiling import compiled_run_block
 from tcm_ray.runtime.distributed import ProcessGroup
 from tcm_ray.runtime.hardware import best_device
 from tcm_ray.training import resources
-from tcm_ray.training.draws import draw
-from tcm_ray.training.losses import RowLosses, Rows
 from tcm_ray.training.plan import new_backbone
+from tcm_ray.training.row_losses import RowLosses
 from tcm_ray.training.step import Stepper, micro_batches
 
 UNETS = ["ddpmpp", "edm2"]
@@ -38,14 +38,21 @@ def batch_of(count):
 
 def stepper_of(kind, stage="stage2", **changes):
     usual = {"batch": 12, "gap_min": 0.02, "t_prime": 1, "precision": "float32", "compile": False}
-    config, network = config_of(stage, **usual | changes), lively(tiny_spec(kind))
-    frozen = copy.deepcopy(network) if stage == "stage2" or config.distill else None
+    config, network = (
+        config_of(stage, **usual | changes),
+        edm(lively(tiny_spec(kind) if isinstance(kind, str) else kind)),
+    )
+    frozen = network.copy() if config.objective.keeps_start else None
     return Stepper(config, network, frozen, ProcessGroup(best_device()), first_gap=config.gap_min)
 
 
 def rows_of(stepper, step=0):
     batch = batch_of(stepper.config.batch)
-    return stepper.rows(batch, draw(stepper.config, step, stepper.gap(step), batch.rows), batch.rows)
+    return stepper.rows(batch, stepper.draw(step, batch.rows), batch.rows)
+
+
+def pair_of(stepper, rows, teacher):
+    return stepper.objective.pair(stepper.losses, rows, teacher)
 
 
 def flat(network):
@@ -64,7 +71,7 @@ def update_after(stepper, steps=3):
 def test_same_updates_as_the_plain_step_with_torchs_optimizers(kind, stage, optimizer):
     ours = stepper_of(kind, stage, optimizer=optimizer, micro_batch=5, learning_rate=1e-3)
     start = flat(ours.state.network)
-    plain = PlainStepper(ours.config, ours.state.network, ours.group.device)
+    plain = PlainStepper(ours.config, ours.losses.student, ours.group.device)
     for step in range(9):  # RAdam changes its rule at the sixth
         rows = rows_of(ours, step)
         expected_loss = plain(step, rows.images, rows.labels, rows.noise)
@@ -90,8 +97,8 @@ def test_prediction_and_target_share_their_masks(kind, teacher):
     stepper = stepper_of(kind, dropout=0.3)
     rows = rows_of(stepper)
     rows = rows._replace(r=rows.t)
-    prediction, target = stepper.losses.pair(rows, teacher)
-    _, unshared = stepper.losses.pair(rows._replace(keys=rows.keys.roll(1, 0)), teacher)
+    prediction, target = pair_of(stepper, rows, teacher)
+    _, unshared = pair_of(stepper, rows._replace(keys=rows.keys.roll(1, 0)), teacher)
     assert (prediction - target).abs().max() < 1e-3 < 0.05 < (prediction - unshared).abs().max()
 
 
@@ -104,9 +111,9 @@ def test_masks_have_the_right_rate_and_are_independent():
 
 
 def test_dropout_can_stop_above_a_resolution():
-    network = lively(tiny_spec("edm2"))
-    codes = backbone.Dropout.of(network, 0.4, 4, torch.device("cpu")).codes
-    assert {code.shape[-1] for code in codes if code is not None} == {4}
+    stepper = stepper_of("edm2", dropout=0.4, dropout_up_to=4)
+    stepper(0, batch_of(12))
+    assert {shape[-1] for _, shape, _ in stepper.state.network.codes._made} == {4}
 
 
 @pytest.mark.parametrize("t_prime", [0.7, 1.3])
@@ -130,12 +137,12 @@ def test_distillation_steps_along_the_diffusion_model():
     rows, plain = rows_of(stepper), PlainNetwork(stepper.state.network)
 
     def f(x, t):
-        return denoise(lambda x, label: plain(x, label, rows.labels), x, t)
+        return EDM(0.5)(lambda x, label: plain(x, label, rows.labels), x, t)
 
     x = losses.noised(rows.images, rows.noise, rows.t)
     t, r = rows.t[:, None, None, None], rows.r[:, None, None, None]
     expected = f(x + (r - t) * (x - f(x, rows.t)) / t, rows.r)
-    torch.testing.assert_close(stepper.losses.pair(rows, False)[1], expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(pair_of(stepper, rows, False)[1], expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("average", "rate", "decays"), [("exponential", 0.9, [0.9, 0.9]), ("power", 1, [0, 0.25])])
@@ -168,7 +175,7 @@ def test_paired_bfloat16_keeps_the_residual_that_plain_bfloat16_drowns(kind, dri
         teacher.weights_changed()
     real = Samples(noise_images(3), np.arange(3))
     for gap in (0.5, 0.03, 0.001):
-        found = faithfulness.cosines(student, teacher, real, gap, ("paired", "bfloat16"))
+        found = faithfulness.cosines(edm(student), teacher and edm(teacher), real, gap, ("paired", "bfloat16"))
         assert min(found["paired"]) > 0.98
     assert drift == 1e-2 or min(found["bfloat16"]) < 0.6
 
@@ -176,12 +183,12 @@ def test_paired_bfloat16_keeps_the_residual_that_plain_bfloat16_drowns(kind, dri
 def passes_a_row(name, stage, precision):
     """Counted on the paper's own network and batch, in forward passes of the plain network."""
     config = preset(name, stage)
-    network = registry.outline(new_backbone(config, config.size, 3, 0))
+    network = building.outline(new_backbone(config, config.size, 3, 0))
     network.weights_changed()
-    draws = draw(config, 0, config.gap_min, np.arange(config.batch))
+    draws = draws_of(config, 0, config.gap_min)
     with torch.device("meta"):
         losses, images = (
-            RowLosses(config, network, copy.deepcopy(network), precision),
+            RowLosses(config, edm(network), edm(copy.deepcopy(network)), precision),
             torch.empty(1, *network.spec.image_shape),
         )
         rows = Rows(images, None, images, torch.empty(1), torch.empty(1), torch.empty(1, 2, dtype=torch.int32))
@@ -233,7 +240,7 @@ def test_blocks_compile_whole_and_only_once(kind):
     compiled.losses.run_block = compiled_run_block(backend=lambda graph, inputs: graphs.append(graph) or graph)
     counts, teacher_rows = [], set()
     for step in range(4):
-        teacher_rows.add(draw(eager.config, step, 0.1, np.arange(24)).teacher.sum())
+        teacher_rows.add(draws_of(eager.config, step, 0.1).teacher.sum())
         losses = (stepper(step, batch_of(24)).row_losses for stepper in (compiled, eager))
         torch.testing.assert_close(*losses, rtol=0.03, atol=0)
         counts.append(len(graphs))
@@ -255,7 +262,7 @@ def test_the_memory_estimate_covers_what_a_pass_keeps(kind):
 
 def test_the_largest_network_fits_a_40_gb_card_when_sharded():
     config = preset("imagenet64-xl", "stage2")
-    network = registry.outline(new_backbone(config, 64, 3, 1000))
+    network = building.outline(new_backbone(config, 64, 3, 1000))
     assert resources.Memory.estimate(config, network, 8).rows_within(40e9) >= 8
     assert resources.Memory.estimate(config, network, 1).rows_within(40e9) < 4
 

@@ -3,10 +3,9 @@ import math
 from pathlib import Path
 
 import pytest
-from support import Process, config_of, make_shards, quick, run_process, wait_for
+from support import Process, config_of, make_shards, quick, resolved, run_process, wait_for
 
 from tcm_ray import Generator
-from tcm_ray.cli import train
 from tcm_ray.evaluation import records
 from tcm_ray.models import model_folder
 from tcm_ray.tuning import space
@@ -103,10 +102,7 @@ def test_a_killed_sweep_resumes_and_stops_trials_in_inception_features(
     assert float(rows[winner]["on_fresh_seeds"]) == min(record.rescored.values())
     assert Generator.load(run / "sweep/best/generator").info.lineage[-1]["settings"]["learning_rate"] == winner
     assert model_folder.read_info(f"{run}/sweep/best/generator").mid_time == 0.7
-    assert (
-        train.resolve(train.TrainOptions, "", "stage2", ["--config", f"{run}/sweep/best/config.yaml"])[2].learning_rate
-        == winner
-    )
+    assert resolved("--config", f"{run}/sweep/best/config.yaml")[1].learning_rate == winner
     wait_for(lambda: not on_cluster.processes("ray::RayTrainWorker"))
     with browser() as page:
         page.goto(f"file://{run}/sweep/report.html")

@@ -193,7 +193,7 @@ def test_training_from_imports(tcm, tmp_path):
     row = records.read_rows(f"{tmp_path}/run/stage2")[-1]
     assert (row["gap"], row["learning_rate"]) == pytest.approx((0.0039, 2.5e-4), rel=1e-3)
     assert model_folder.read_info(f"{tmp_path}/run/stage2/generator").mid_time == 1.526
-    assert "another source" in tcm.refuses("stage2", *flags, "--size", 8)
+    assert "is for 16×16" in tcm.refuses("stage2", *flags, "--size", 8)
 
 
 def test_wandb_gets_each_step_once(shards, models, tmp_path, tcm):

@@ -25,15 +25,22 @@ def checked[T](kind: type[T], settings: dict[str, Any]) -> T:
 
 
 @contextlib.contextmanager
-def call(progress: bool) -> Iterator[None]:
-    """Shows progress if asked, raises only `TcmError`, and puts back what libraries change in the environment."""
+def kept_environment() -> Iterator[None]:
+    """Puts back the variables that Ray needs set, and those that other libraries set for themselves."""
     before = dict(os.environ)
     try:
-        with console.shown(progress):
-            yield
-    except OSError as error:
-        raise TcmError(describe(error)) from error
+        yield
     finally:
         for name in os.environ.keys() - before.keys():
             del os.environ[name]
         os.environ.update(before)
+
+
+@contextlib.contextmanager
+def call(progress: bool) -> Iterator[None]:
+    """Shows progress if asked, and turns the system's errors into `TcmError`."""
+    try:
+        with kept_environment(), console.shown(progress):
+            yield
+    except OSError as error:
+        raise TcmError(describe(error)) from error

@@ -15,7 +15,7 @@ T = TypeVar("T")
 GROUPS = {
     "step": [
         f"{case}{variant}"
-        for case in ("cifar10-stage2", "cifar10-stage1", "imagenet64-s-stage2")
+        for case in ("cifar10-stage2", "cifar10-stage1", "imagenet64-s-stage2", "diffusers-stage2")
         for variant in ("", "-float32")
     ],
     "sample": ["cifar10", "cifar10-bfloat16"],

@@ -13,7 +13,7 @@ from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorIncepti
 from tcm_ray.benchmarks import Inputs, Result, fixtures, seconds
 from tcm_ray.data.shards import Shards
 from tcm_ray.evaluation.distances import Gaussian, frechet
-from tcm_ray.evaluation.features import extractor
+from tcm_ray.evaluation.features import extractor, load_extractor
 from tcm_ray.evaluation.scorer import Scorer
 from tcm_ray.runtime.distributed import ProcessGroup
 
@@ -70,7 +70,7 @@ def _scoring(inputs: Inputs) -> Result:
         )
 
     def ours(count: int) -> None:
-        extractor.cache_clear()
+        load_extractor.cache_clear()
         scorer = Scorer(shards, [extractor("inception", weights, group.device)], group)
         scorer.of_images(lambda start, stop: images[start:stop], count)
 

@@ -1,6 +1,5 @@
 """How well each precision keeps the residual: its median cosine with the float64 value."""
 
-import copy
 from collections.abc import Iterator
 
 import torch.nn.functional as F
@@ -11,8 +10,9 @@ from tcm_ray.data.blocks import Samples
 from tcm_ray.data.manifest import holds_shards
 from tcm_ray.data.shards import Shards
 from tcm_ray.io import storage
-from tcm_ray.models import model_folder
-from tcm_ray.models.backbone import Backbone
+from tcm_ray.models import importers, model_folder
+from tcm_ray.models.denoiser import Denoiser
+from tcm_ray.models.spec import EDMSpec
 from tcm_ray.runtime.hardware import best_device
 from tcm_ray.training.plan import new_backbone
 from tcm_ray.training.residuals import TIMES, residuals
@@ -22,7 +22,7 @@ _ROWS = 5
 
 
 def cosines(
-    student: Backbone, teacher: Backbone | None, real: Samples, gap: float, precisions: tuple[str, ...]
+    student: Denoiser, teacher: Denoiser | None, real: Samples, gap: float, precisions: tuple[str, ...]
 ) -> dict[str, list[float]]:
     """For each precision, the median at each of TIMES. Dropout is on."""
     config = fixtures.preset("cifar10", "stage2")
@@ -31,15 +31,22 @@ def cosines(
     return {way: [round(value, 3) for value in values] for way, values in zip(precisions, medians, strict=True)}
 
 
+def _denoiser(source: str | None) -> Denoiser:
+    if source is None:
+        return Denoiser(lively(new_backbone(fixtures.preset("small", "stage2"), 16, 3, 0)), EDMSpec())
+    source = importers.anchored(source)
+    info, backbone = importers.read(source) if importers.is_foreign(source) else model_folder.load(source)
+    return Denoiser(backbone, info.preconditioner)
+
+
 def run(inputs: Inputs) -> Iterator[Result]:
-    stand_in = new_backbone(fixtures.preset("small", "stage2"), 16, 3, 0)
-    student = model_folder.load(storage.absolute(inputs.model))[1] if inputs.model else lively(stand_in)
-    teacher = model_folder.load(storage.absolute(inputs.teacher))[1] if inputs.teacher else copy.deepcopy(student)
-    student, teacher = student.to(best_device()), teacher.to(best_device())
+    student = _denoiser(inputs.model).to(best_device())
+    teacher = _denoiser(inputs.teacher).to(best_device()) if inputs.teacher else student.copy()
+    spec = student.backbone.spec
     data = inputs.data and storage.absolute(inputs.data)
-    folder = data if data and holds_shards(data) else fixtures.shards(inputs.scratch, data, _ROWS, student.spec.size)
+    folder = data if data and holds_shards(data) else fixtures.shards(inputs.scratch, data, _ROWS, spec.size)
     real = Shards(folder).rows(0, _ROWS)
-    real = real._replace(images=real.images[..., : student.spec.channels])
+    real = real._replace(images=real.images[..., : spec.channels])
     for name, target in (("student", None), ("teacher", teacher)):
         if name in inputs.names:
             table = {

@@ -6,15 +6,31 @@ import tarfile
 import numpy as np
 from PIL import Image
 
-from tcm_ray.config.sections import StageConfig, StageName
-from tcm_ray.config.settings import ConfigFile, Layers
+from tcm_ray.config.config import Config
+from tcm_ray.config.sections import StageConfig
 from tcm_ray.data import prepare
 from tcm_ray.data.pixels import Recipe
+from tcm_ray.models.registry import UNET2D
+from tcm_ray.models.spec import DiscreteSpec, RegisteredSpec
 from tcm_ray.runtime.parallel import local_pool
 
 
-def preset(name: str, stage: StageName) -> StageConfig:
-    return Layers(name, ConfigFile()).before_flags(stage)
+def preset(name: str, stage: str) -> StageConfig:
+    return Config.from_preset(name).stage(stage)
+
+
+def ddpm_cifar10() -> tuple[RegisteredSpec, DiscreteSpec]:
+    """The shape and the schedule of google/ddpm-cifar10-32, which need no download."""
+    arguments = {
+        "block_out_channels": [128, 256, 256, 256],
+        "down_block_types": ["DownBlock2D", "AttnDownBlock2D", "DownBlock2D", "DownBlock2D"],
+        "up_block_types": ["UpBlock2D", "UpBlock2D", "AttnUpBlock2D", "UpBlock2D"],
+        "attention_head_dim": None,
+        "downsample_padding": 0,
+    }
+    signal = np.cumprod(1 - np.linspace(1e-4, 0.02, 1000))
+    schedule = DiscreteSpec(prediction="epsilon", times=tuple(np.sqrt((1 - signal) / signal).tolist()))
+    return RegisteredSpec.checked("", kind=UNET2D, size=32, channels=3, arguments=arguments), schedule
 
 
 def photograph(random: np.random.Generator, width: int, height: int) -> bytes:

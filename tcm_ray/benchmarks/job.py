@@ -11,7 +11,7 @@ import numpy as np
 
 from tcm_ray.benchmarks import Inputs, Result, fixtures
 from tcm_ray.cluster import connection, launch
-from tcm_ray.config import settings
+from tcm_ray.config import values
 from tcm_ray.config.sections import StageConfig
 from tcm_ray.data.loader import Batch
 from tcm_ray.data.shards import Shards
@@ -54,14 +54,14 @@ def _steady_rate(config: StageConfig, group: ProcessGroup, events: Events) -> tu
 def _two_workers(config: StageConfig, group: ProcessGroup, events: Events) -> tuple[float, float]:
     together, apart = [], []
     for _ in range(_ROUNDS):
-        together.append(_bare_rate(settings.changed(config, batch=2 * config.batch), group, _STEPS))
+        together.append(_bare_rate(values.changed(config, batch=2 * config.batch), group, _STEPS))
         apart.append(sum(group.gather(_bare_rate(config, ProcessGroup(group.device), _STEPS))))
     return statistics.median(together), statistics.median(apart)
 
 
 def run(inputs: Inputs) -> Iterator[Result]:
     data = fixtures.shards(inputs.scratch, None, 5000)
-    config = settings.changed(
+    config = values.changed(
         fixtures.preset("small", "pretrain"),
         data=data,
         run=f"{inputs.scratch}/run",

@@ -14,19 +14,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tcm_ray.config.sections import StageConfig
-from tcm_ray.method import losses
-from tcm_ray.method.preconditioners import denoise, per_row
-from tcm_ray.models import registry
-from tcm_ray.models.backbone import Backbone, Context
+from tcm_ray.method.losses import noised, per_row, pseudo_huber
+from tcm_ray.models import building
+from tcm_ray.models.backbone import Backbone
 from tcm_ray.models.backbones import layers
+from tcm_ray.models.blocks import BlockBackbone, Context
+from tcm_ray.models.denoiser import Denoiser
 from tcm_ray.models.precision import EXACT, Exact
 from tcm_ray.models.spec import BackboneSpec
+from tcm_ray.models.stock import StockBackbone
 from tcm_ray.training.draws import draw
 
 
 def lively(spec: BackboneSpec, seed: int = 0) -> Backbone:
     """Random weights with which every layer matters. Fresh ones start with most of the network switched off."""
-    network, random = registry.fresh(spec, seed), torch.Generator().manual_seed(seed)
+    network, random = building.fresh(spec, seed), torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for layer in network.modules():
             if type(layer) is layers.Layer:
@@ -49,15 +51,23 @@ def _plain_layer(layer: layers.Layer, x: Tensor, arithmetic: Exact = EXACT) -> T
 
 
 class PlainNetwork(torch.nn.Module):
-    def __init__(self, network: Backbone, dropout: float = 0, up_to: int | None = None, half: bool = False) -> None:
+    """A copy of a backbone that is run plainly. A stock module is simply called."""
+
+    def __init__(
+        self, network: Backbone, dropout: float | None = 0, up_to: int | None = None, half: bool = False
+    ) -> None:
         super().__init__()
-        self.network, self.dropout, self.up_to, self.in_float16 = copy.deepcopy(network), dropout, up_to, half
+        self.network, self.dropout, self.up_to, self.in_float16 = copy.deepcopy(network), dropout or 0, up_to, half
+        for weight in self.network.parameters():
+            weight.data = weight.data.clone(memory_format=torch.contiguous_format)
         for layer in self.network.modules():
             if isinstance(layer, layers.Layer):
-                layer.weight.data = layer.weight.data.clone(memory_format=torch.contiguous_format)
                 vars(layer)["forward"] = functools.partial(_plain_layer, layer)
 
     def forward(self, x: Tensor, noise_label: Tensor, labels: Tensor | None) -> Tensor:
+        if isinstance(self.network, StockBackbone):
+            return self.network.module(x, noise_label, labels if self.network.spec.classes else None)
+        assert isinstance(self.network, BlockBackbone)
         rate, up_to = self.dropout, self.up_to or math.inf
 
         class PlainContext(Context):
@@ -75,11 +85,13 @@ class PlainNetwork(torch.nn.Module):
 
 
 class PlainStepper:
-    def __init__(self, config: StageConfig, network: Backbone, device: torch.device, half: bool = False) -> None:
+    def __init__(self, config: StageConfig, denoiser: Denoiser, device: torch.device, half: bool = False) -> None:
         self.config, self.device = config, device
-        plain = functools.partial(PlainNetwork, network, config.dropout, config.dropout_up_to, half)
+        self.preconditioner = denoiser.preconditioner.to(device)
+        self.time_range = denoiser.time_range
+        plain = functools.partial(PlainNetwork, denoiser.backbone, config.dropout, config.dropout_up_to, half)
         self.student = plain().to(device)
-        self.teacher = plain().to(device) if config.stage == "stage2" else None
+        self.teacher = plain().to(device) if config.objective.keeps_start else None
         self.average = [weight.detach().clone() for weight in self.student.parameters()]
         kind = torch.optim.RAdam if config.optimizer == "radam" else torch.optim.Adam
         self.optimizer = kind(self.student.parameters(), config.learning_rate, betas=(0.9, config.beta2))
@@ -87,24 +99,25 @@ class PlainStepper:
 
     def _denoise(self, network: PlainNetwork, x: Tensor, t: Tensor, labels: Tensor, seed: int) -> Tensor:
         torch.manual_seed(seed)
-        return denoise(functools.partial(network, labels=labels), x, t)
+        return self.preconditioner(functools.partial(network, labels=labels), x, t)
 
     def __call__(self, step: int, images: Tensor, labels: Tensor, noise: Tensor) -> float:
         config, total = self.config, 0.0
-        draws = draw(config, step, config.gap_min, np.arange(config.batch))
+        draws = draw(config.objective, config.seed, step, config.gap_min, self.time_range, np.arange(config.batch))
         drawn = [torch.from_numpy(a).to(self.device) for a in (draws.t, draws.r, draws.weights, draws.teacher)]
         pieces = (tensor.split(config.micro_batch or config.batch) for tensor in (images, labels, noise, *drawn))
         self.optimizer.zero_grad()
         for clean, classes, epsilon, t, r, weights, from_teacher in zip(*pieces, strict=True):
-            prediction = self._denoise(self.student, losses.noised(clean, epsilon, t), t, classes, step)
+            prediction = self._denoise(self.student, noised(clean, epsilon, t), t, classes, step)
             with torch.no_grad():
-                earlier = losses.noised(clean, epsilon, r)
+                earlier = noised(clean, epsilon, r)
                 target = self._denoise(self.student, earlier, r, classes, step)
                 if self.teacher is not None:
                     target = torch.where(
                         per_row(from_teacher), self._denoise(self.teacher, earlier, r, classes, step), target
                     )
-            loss = weights @ losses.consistency_loss(prediction, target, t, r, config.huber_c, config.weighting)
+            scale = t - r if config.weighting == "gap" else self.preconditioner.c_out(t).square()
+            loss = weights @ (pseudo_huber(prediction, target, config.huber_c) / scale)
             self.scaler.scale(loss).backward()
             total += loss.item()
         self.scaler.step(self.optimizer)

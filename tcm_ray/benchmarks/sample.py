@@ -9,24 +9,28 @@ import torch
 from tcm_ray.benchmarks import Inputs, Result, fixtures, seconds
 from tcm_ray.benchmarks.plain import PlainNetwork, lively
 from tcm_ray.benchmarks.step import share_of_peak
-from tcm_ray.config.sections import T_MAX, SamplingPrecision
-from tcm_ray.method.preconditioners import denoise, to_pixels
+from tcm_ray.config.sections import SamplingPrecision
+from tcm_ray.method.preconditioners import to_pixels
+from tcm_ray.method.times import T_MAX
+from tcm_ray.models import building
 from tcm_ray.models.generator import Generator
 from tcm_ray.models.model_folder import ModelInfo
-from tcm_ray.runtime.hardware import best_device, turn_off_tf32
+from tcm_ray.runtime.hardware import best_device, without_tf32
 from tcm_ray.training.plan import new_backbone
 
 _CASES: dict[str, SamplingPrecision] = {"cifar10": "float32", "cifar10-bfloat16": "bfloat16"}
 
 
 def run(inputs: Inputs) -> Iterator[Result]:
-    turn_off_tf32()
     device, spec = best_device(), new_backbone(fixtures.preset("cifar10", "stage2"), 32, 3, 0)
     network, info = lively(spec).to(device), ModelInfo(stage="stage1", backbone=spec)
     on_gpu = device.type == "cuda"
     count, batches = (256, 8) if on_gpu else (16, 1)
     plain = functools.partial(PlainNetwork(network), labels=None)
 
+    denoise = building.preconditioner(info.preconditioner)
+
+    @without_tf32
     @torch.no_grad()
     def draw_plainly() -> None:
         noise = torch.randn(count, *spec.image_shape, device=device)

@@ -16,12 +16,10 @@ from tcm_ray.io import storage
 from tcm_ray.models import model_folder
 from tcm_ray.models.generator import Generator
 from tcm_ray.models.model_folder import ModelInfo
-from tcm_ray.models.spec import BackboneSpec
+from tcm_ray.models.spec import BuiltInSpec
 from tcm_ray.runtime.hardware import keep_freed_memory
 
-_STAND_IN = BackboneSpec(
-    kind="ddpmpp", size=32, channels=3, width=128, multipliers=(1, 2, 2), blocks=3, attention=(16,)
-)
+_STAND_IN = BuiltInSpec(kind="ddpmpp", size=32, channels=3, width=128, multipliers=(1, 2, 2), blocks=3, attention=(16,))
 _SECONDS = 8
 
 

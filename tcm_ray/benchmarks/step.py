@@ -1,6 +1,5 @@
-"""Our training step beside the plain one, on the paper's networks."""
+"""Our training step beside the plain one, on the paper's networks and on a diffusers U-Net."""
 
-import copy
 import itertools
 import time
 from collections.abc import Iterator
@@ -10,38 +9,42 @@ import torch
 
 from tcm_ray.benchmarks import Inputs, Result, fixtures, in_new_process, peak_megabytes, seconds
 from tcm_ray.benchmarks.plain import PlainStepper, lively
-from tcm_ray.config import settings
-from tcm_ray.config.sections import StageConfig, StageName
+from tcm_ray.config import values
+from tcm_ray.config.sections import StageConfig
 from tcm_ray.data.loader import Batch
 from tcm_ray.method.preconditioners import from_pixels
-from tcm_ray.models import registry
-from tcm_ray.models.spec import BackboneSpec
+from tcm_ray.models import building
+from tcm_ray.models.denoiser import Denoiser
+from tcm_ray.models.spec import BackboneSpec, EDMSpec, PreconditionerSpec
 from tcm_ray.runtime.distributed import ProcessGroup
-from tcm_ray.runtime.hardware import best_device, turn_off_tf32
+from tcm_ray.runtime.hardware import best_device, without_tf32
 from tcm_ray.training import forecast
 from tcm_ray.training.plan import new_backbone
 from tcm_ray.training.step import Stepper
 
 # preset, stage, classes; then rows in a step and in a pass, on a CPU and on a GPU
-_CASES: dict[str, tuple[str, StageName, int, tuple[int, int], tuple[int, int]]] = {
+_CASES: dict[str, tuple[str, str, int, tuple[int, int], tuple[int, int]]] = {
     "cifar10-stage2": ("cifar10", "stage2", 0, (16, 16), (1024, 256)),
     "cifar10-stage1": ("cifar10", "stage1", 0, (16, 16), (512, 256)),
     "imagenet64-s-stage2": ("imagenet64-s", "stage2", 1000, (8, 8), (512, 64)),
+    "diffusers-stage2": ("cifar10", "stage2", 0, (16, 16), (1024, 256)),
 }
 
 
-def _time_step(config: StageConfig, spec: BackboneSpec, ours: bool) -> tuple[float, float, str, float]:
+@without_tf32
+def _time_step(
+    config: StageConfig, spec: BackboneSpec, scalings: PreconditionerSpec, ours: bool
+) -> tuple[float, float, str, float]:
     """Images a second, peak megabytes, the precision, and the seconds until the first step had ended."""
-    turn_off_tf32()
     started = time.perf_counter()
-    device, network, steps = best_device(), lively(spec), itertools.count()
+    device, network, steps = best_device(), Denoiser(lively(spec), scalings), itertools.count()
     on_gpu = device.type == "cuda"
     torch.backends.cudnn.benchmark = not ours  # the baseline has one shape to tune for
     random = np.random.default_rng(0)
     pixels = random.integers(0, 256, (config.batch, spec.size, spec.size, spec.channels), np.uint8)
     labels = random.integers(0, max(spec.classes, 1), config.batch)
     if ours:
-        teacher = copy.deepcopy(network) if config.stage == "stage2" else None
+        teacher = network.copy() if config.objective.keeps_start else None
         stepper = Stepper(config, network, teacher, ProcessGroup(device), first_gap=config.gap_min)
         precision = stepper.precision
 
@@ -67,7 +70,7 @@ def _time_step(config: StageConfig, spec: BackboneSpec, ours: bool) -> tuple[flo
 def share_of_peak(spec: BackboneSpec, passes_a_second: float, precision: str) -> float:
     """Of what a lone large convolution reaches on this hardware, in the same precision."""
     peak = forecast.convolution_rate(best_device(), torch.float32 if precision == "float32" else torch.bfloat16)
-    return round(passes_a_second * forecast.forward_operations(registry.outline(spec)) / peak, 2)
+    return round(passes_a_second * forecast.forward_operations(building.outline(spec)) / peak, 2)
 
 
 def run(inputs: Inputs) -> Iterator[Result]:
@@ -75,13 +78,17 @@ def run(inputs: Inputs) -> Iterator[Result]:
     compiles = on_gpu if inputs.compile is None else inputs.compile
     for case, (preset, stage, classes, cpu_rows, gpu_rows) in _CASES.items():
         base, (batch, micro_batch) = fixtures.preset(preset, stage), gpu_rows if on_gpu else cpu_rows
-        base = settings.changed(base, batch=batch, micro_batch=micro_batch, compile=compiles)
+        base = values.changed(base, batch=batch, micro_batch=micro_batch, compile=compiles)
         spec, baseline = new_backbone(base, base.size or 0, 3, classes), None
+        scalings: PreconditionerSpec = EDMSpec()
+        if case.startswith("diffusers"):
+            spec, scalings = fixtures.ddpm_cifar10()
+            base = values.changed(base, dropout=None, compile=False)
         for name, asked in ((case, "auto"), (f"{case}-float32", "float32")):
             if name in inputs.names:
-                baseline = baseline or in_new_process(_time_step, base, spec, False)
+                baseline = baseline or in_new_process(_time_step, base, spec, scalings, False)
                 rate, memory, precision, first_step = in_new_process(
-                    _time_step, settings.changed(base, precision=asked), spec, True
+                    _time_step, values.changed(base, precision=asked), spec, scalings, True
                 )
                 details = {"precision": precision, "baseline_precision": baseline[2], "batch": batch}
                 details |= {"megabytes": round(memory), "baseline_megabytes": round(baseline[1])}

@@ -8,6 +8,7 @@ from tcm_ray.io import console
 
 COMMANDS = {
     "prepare": ("prepare", "Turn images into shards"),
+    "train": ("train", "Train every stage that the run still lacks"),
     "pretrain": ("train", "Train the diffusion model that stage 1 starts from"),
     "stage1": ("train", "Train a consistency model"),
     "stage2": ("train", "Train the truncated model, after any missing stage of a small preset"),
@@ -15,7 +16,7 @@ COMMANDS = {
     "study": ("study", "Test the paper's claims on a preset and data"),
     "sample": ("sample", "Draw images"),
     "evaluate": ("evaluate", "Score a generator, or a set of images"),
-    "import": ("importing", "Read a published EDM, EDM2, ECT or TCM checkpoint"),
+    "import": ("importing", "Read a diffusers model, or an EDM, EDM2, ECT or TCM checkpoint"),
     "export": ("export", "Write a generator as a program that runs without this package"),
     "serve": ("serve", "Serve a generator over HTTP"),
     "benchmark": ("benchmark", "Time this package beside plain baselines"),
@@ -23,6 +24,16 @@ COMMANDS = {
 _USAGE = "usage: tcm COMMAND [--help]\n\nTruncated Consistency Models: one-step image generators.\n\n" + "\n".join(
     f"  {name:<11}{summary}" for name, (_, summary) in COMMANDS.items()
 )
+
+
+def _module_of(command: str) -> str:
+    if command in COMMANDS:
+        return COMMANDS[command][0]
+    from tcm_ray.method import objectives
+
+    if command not in objectives.stages():
+        raise TcmError(f"unknown command {command!r}; there are {', '.join(COMMANDS)}")
+    return "train"
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -37,9 +48,7 @@ def main(arguments: list[str] | None = None) -> int:
         return 0
     with console.shown():
         try:
-            if command not in COMMANDS:
-                raise TcmError(f"unknown command {command!r}; there are {', '.join(COMMANDS)}")
-            importlib.import_module(f"tcm_ray.cli.{COMMANDS[command][0]}").main(command, rest)
+            importlib.import_module(f"tcm_ray.cli.{_module_of(command)}").main(command, rest)
         except StoppedError as error:
             console.say(str(error))
             return 130

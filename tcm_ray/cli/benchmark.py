@@ -31,7 +31,7 @@ class BenchmarkOptions:
     data: str | None = None
     """Images for loader, prepare and faithfulness, in place of made-up ones."""
     model: str | None = None
-    """A generator for faithfulness and serve, in place of random weights."""
+    """A generator for faithfulness and serve, in place of random weights; for faithfulness also a diffusers model."""
     teacher: str | None = None
     """The model's teacher, for faithfulness. By default the model itself, as at the start of stage 2."""
     compile: bool | None = None

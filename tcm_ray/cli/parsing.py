@@ -1,17 +1,14 @@
 """Flags from a dataclass, checked against its annotations."""
 
 import dataclasses
-from typing import Any, TypeVar
+from typing import Any
 
 import tyro
 from pydantic import TypeAdapter, ValidationError
 
-from tcm_ray.cli import COMMANDS
 from tcm_ray.config.sections import field_names
 from tcm_ray.errors import TcmError, unknown
 from tcm_ray.io.documents import explain
-
-T = TypeVar("T")
 
 
 def parse[T](options: type[T], command: str, arguments: list[str], default: T | None = None) -> T:
@@ -19,7 +16,7 @@ def parse[T](options: type[T], command: str, arguments: list[str], default: T | 
     parsed, left_over = tyro.cli(
         kind,
         prog=f"tcm {command}",
-        description=options.__doc__ or COMMANDS[command][1],
+        description=options.__doc__,
         args=arguments,
         default=default or tyro.MISSING_NONPROP,
         return_unknown_args=True,

@@ -14,7 +14,7 @@ from tcm_ray.cli.parsing import parse
 from tcm_ray.config.sections import SamplingPrecision
 from tcm_ray.errors import TcmError
 from tcm_ray.io import storage
-from tcm_ray.io.console import progress
+from tcm_ray.io.console import progress, show
 from tcm_ray.models import model_folder
 
 if TYPE_CHECKING:
@@ -41,6 +41,8 @@ class SampleOptions:
     """The others are faster on hardware that has them, and may move a pixel by a few grey levels."""
     compile: bool = False
     """Compile the network first, which pays for long jobs only."""
+    overwrite: bool = False
+    """Replace a folder's numbered PNG files even where this command did not draw them with this model."""
 
 
 def parse_seeds(text: str) -> list[range]:
@@ -67,6 +69,7 @@ def main(command: str, arguments: list[str]) -> None:
     import numpy as np
 
     from tcm_ray.io import pictures
+    from tcm_ray.models.exporters import sample_folder
     from tcm_ray.models.generator import BATCHES_IN_FLIGHT, Generator
     from tcm_ray.runtime.hardware import keep_freed_memory
 
@@ -75,6 +78,12 @@ def main(command: str, arguments: list[str]) -> None:
     generator.requests(
         [seeds[-1] for seeds in ranges], options.steps, options.label
     )  # refuses before anything is written
+
+    if suffix not in ("png", "npz"):
+        origin = sample_folder.origin(
+            storage.absolute(options.model), generator.requests([0], options.steps, options.label)[0]
+        )
+        sample_folder.claim(out, origin, itertools.chain(*ranges), options.overwrite)
 
     def drawn() -> Iterator[tuple[list[int], "np.ndarray"]]:
         seeds = itertools.chain(*ranges)
@@ -97,9 +106,9 @@ def main(command: str, arguments: list[str]) -> None:
     else:
 
         def write(seed: int, image: "np.ndarray") -> None:
-            storage.write(storage.join(out, f"{seed:06d}.png"), pictures.png(image), durable=False)
+            storage.write(storage.join(out, sample_folder.file_name(seed)), pictures.png(image, origin), durable=False)
 
         with ThreadPoolExecutor(16 if storage.is_remote(out) else 1) as writers:
             for seeds, images in drawn():
                 list(writers.map(write, seeds, images))
-    print(f"{count:,} images in {out}")
+    show(f"{count:,} images in {out}")

@@ -1,83 +1,30 @@
 """`tcm serve`."""
 
-import os
 import signal
-import socket
 import threading
 from dataclasses import dataclass
 from typing import Annotated
 
 import tyro
-from annotated_types import Ge, Le
 
-from tcm_ray.cli.parsing import parse
-from tcm_ray.config.sections import Count, SamplingPrecision
-from tcm_ray.errors import TcmError
-from tcm_ray.io import storage
+from tcm_ray.api.serving import ServeSettings, serve
+from tcm_ray.cli.parsing import keywords, parse
 from tcm_ray.io.console import say
-from tcm_ray.models import model_folder
-
-Port = Annotated[int, Ge(1), Le(65535)]
-_SHORTEST_TOKEN = 16
 
 
 @dataclass(frozen=True)
-class ServeOptions:
+class ServeOptions(ServeSettings):
     """Serves a generator over HTTP with Ray Serve, until it is stopped."""
 
     model: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="MODEL")]
     """A generator folder. A new model written there replaces the old."""
-    host: str = "127.0.0.1"
-    """Any address but loopback needs a bearer token in TCM_TOKEN."""
-    port: Port = 8000
-    min_replicas: Count = 1
-    max_replicas: Count | None = None
-    """By default one for each GPU, or for every four CPUs."""
-    precision: SamplingPrecision = "float32"
-    """The others are faster on hardware that has them, and may move a pixel by a few grey levels."""
-    watch_seconds: Annotated[float, Ge(0)] = 5
-    """How often to look for a new model; 0 never does."""
-    metrics_port: Port | None = None
-    """The port of Prometheus metrics, where this command starts its own cluster. They need RAY_AUTH_TOKEN."""
-
-
-def _check(options: ServeOptions) -> None:
-    from tcm_ray.cluster.connection import existing_address
-    from tcm_ray.serving.gate import is_loopback
-
-    if not is_loopback(options.host) and len(os.environ.get("TCM_TOKEN", "").strip()) < _SHORTEST_TOKEN:
-        raise TcmError(
-            f"serving on {options.host} needs a bearer token of {_SHORTEST_TOKEN} or more characters in TCM_TOKEN"
-        )
-    if (options.max_replicas or options.min_replicas) < options.min_replicas:
-        raise TcmError(f"max_replicas {options.max_replicas} is below min_replicas {options.min_replicas}")
-    if options.metrics_port and not os.environ.get("RAY_AUTH_TOKEN"):
-        raise TcmError("Ray guards its metrics with its own token; set RAY_AUTH_TOKEN, and give it to Prometheus too")
-    if not existing_address():  # a cluster's proxy may hold the port already
-        family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
-        try:
-            socket.create_server((options.host, options.port), family=family).close()
-        except OSError as error:
-            raise TcmError(f"cannot listen on {options.host}:{options.port}: {error.strerror}") from error
-    model_folder.load(storage.absolute(options.model))
 
 
 def main(command: str, arguments: list[str]) -> None:
     options = parse(ServeOptions, command, arguments)
-    _check(options)
-    from tcm_ray.cluster.connection import connected
-
-    with connected(options.max_replicas or options.min_replicas, _metrics_export_port=options.metrics_port):
-        from tcm_ray.cluster import serving
-
-        try:
-            serving.start(
-                {name: getattr(options, name) for name in serving.Arguments.model_fields}, options.host, options.port
-            )
-            ended = threading.Event()
-            for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, lambda *received: ended.set())
-            say(f"serving {options.model} at http://{options.host}:{options.port}/ (Ctrl-C ends it)")
-            ended.wait()
-        finally:
-            serving.stop()
+    with serve(options.model, **keywords(options, ServeSettings)) as address:
+        ended = threading.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *received: ended.set())
+        say(f"serving {options.model} at {address}/ (Ctrl-C ends it)")
+        ended.wait()

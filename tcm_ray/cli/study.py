@@ -7,12 +7,15 @@ from typing import Annotated, Literal
 
 from annotated_types import Ge, Le
 
+from tcm_ray.api import dry_run
 from tcm_ray.cli import train
-from tcm_ray.config import settings
+from tcm_ray.config import values
 from tcm_ray.config.sections import Count, FeatureName
 from tcm_ray.errors import TcmError
 from tcm_ray.io import storage
-from tcm_ray.io.console import say
+from tcm_ray.io.console import say, show
+from tcm_ray.models.spec import BUILT_IN
+from tcm_ray.training.chain import anchored, run_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +38,9 @@ class StudyOptions(train.TrainOptions):
 
 
 def main(command: str, arguments: list[str]) -> None:
-    options, layers, base = train.resolve(StudyOptions, command, "stage2", arguments)
+    options, config, _ = train.resolve(StudyOptions, command, "stage2", arguments)
+    base = config.stage("stage2")
+    base = values.changed(base, **anchored(vars(base)) | {"run": run_of(config, "stage2")})
     widths = (base.width, *((base.width // 2,) if options.other_widths is None else options.other_widths))
     if base.init:
         raise TcmError("a study trains its own starting models, one for each seed, so it cannot take --init")
@@ -43,17 +48,20 @@ def main(command: str, arguments: list[str]) -> None:
         raise TcmError("--at-once needs --no-ray; on Ray, each run has all the --workers in turn")
     if options.second_features == base.features:
         raise TcmError(f"--second-features must differ from --features, which is {base.features}")
+    if base.backbone not in BUILT_IN and options.other_widths != ():
+        raise TcmError(f"a {base.backbone} has no width to vary; pass --other-widths with nothing after it")
     if options.dry_run:
-        train.dry_run(layers, base)
+        show("\n".join(dry_run.describe(config, "stage2", True, "study")))
         lineages = options.repeats * len(set(widths))
-        print(f"# study: each earlier stage {lineages} times, and stage 2's cost about {2 * lineages + 30} times")
+        show(f"# study: each earlier stage {lineages} times, and stage 2's cost about {2 * lineages + 30} times")
         return
     from tcm_ray.cluster import connection
     from tcm_ray.evaluation import records, weights
     from tcm_ray.io import lease
-    from tcm_ray.training import plan, stages
+    from tcm_ray.training import plan, run_data, run_folder
 
-    stages.prepared_folder(base)
+    run_data.is_prepared(base)
+    run_folder.check_is_ours(base.run)
     second_weights = weights.anchored(options.second_feature_weights)
     weights.locate(base.features, base.feature_weights)
     weights.locate(options.second_features, second_weights)
@@ -61,10 +69,10 @@ def main(command: str, arguments: list[str]) -> None:
         stack.enter_context(lease.hold(base.run))
         if base.ray:
             stack.enter_context(connection.connected(base.workers or 1))
-        shards = stages.ready_data(base, functools.partial(connection.decoding_pool, base.ray))
-        base = settings.changed(base, data=shards.folder)
+        with run_data.ready(base, functools.partial(connection.decoding_pool, base.ray)) as shards:
+            base = values.changed(base, data=shards.folder)
         for width in widths:
-            plan.new_backbone(settings.changed(base, width=width), shards.manifest.size, shards.manifest.channels, 0)
+            plan.new_backbone(values.changed(base, width=width), shards.manifest.size, shards.manifest.channels, 0)
         from tcm_ray.study import design, report, runners, tasks
 
         runner: design.Runner = functools.partial(runners.in_turn, base)
@@ -72,8 +80,9 @@ def main(command: str, arguments: list[str]) -> None:
             runner = stack.enter_context(runners.side_by_side(options.at_once))
         scoring = tasks.Scoring(base, options.second_features, second_weights, options.samples or base.eval_samples)
         seeds = range(base.seed, base.seed + options.repeats)
-        study = design.Study(layers, base, list(dict.fromkeys(widths)), seeds, scoring, runner)
+        study = design.Study(config, base, list(dict.fromkeys(widths)), seeds, scoring, runner)
         if options.restart:
+            runner([scoring.identities])  # nothing is discarded for a study that cannot be scored
             storage.remove(study.folder)
         parts = {"ablations": study.ablate, "noise": study.explain_noise}
         for part in (study.compare, *(parts[name] for name in options.parts)):

@@ -8,10 +8,12 @@ import importlib.util
 import logging
 import os
 import secrets
+import signal
 import site
 import socket
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -31,10 +33,18 @@ LOCAL_SWITCHES = {
 }
 _SHARED_WITH_WORKERS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_DEFAULT_REGION", "WANDB_MODE")  # no secrets
 _PREFERENCES = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "1", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
+_TOKEN = secrets.token_hex(32)  # one for the process, since Ray keeps the first that it reads
+_embedded = threading.Event()
+
+
+def _is_connected() -> bool:
+    return bool(sys.modules.get("ray") and sys.modules["ray"].is_initialized())
 
 
 def existing_address() -> str | None:
-    """The cluster that `ray job submit` or RAY_ADDRESS names, or that `ray start` left running here."""
+    """The caller's cluster, the one that `ray job submit` or RAY_ADDRESS names, or one that `ray start` left here."""
+    if _is_connected() and not _embedded.is_set():
+        return sys.modules["ray"].get_runtime_context().gcs_address
     if address := os.environ.get("RAY_ADDRESS"):
         return None if address == "local" else address
     root = os.environ.get("RAY_TMPDIR") or (sys.platform == "linux" and os.environ.get("TMPDIR")) or "/tmp"
@@ -54,20 +64,45 @@ def write_private_home(folder: str) -> None:
 
 @contextlib.contextmanager
 def connected(least_cpus: int = 1, **embedded_options: Any) -> Iterator[None]:
+    """Connects to Ray for the block. A connection that the caller has made is used, and left open."""
     if importlib.util.find_spec("ray") is None:
         raise TcmError("Ray is not installed; install it, or pass --no-ray where the command has it")
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+    if _is_connected():
         yield
         return
     address = existing_address()
     os.environ.update(_PREFERENCES | os.environ | ({} if address else LOCAL_SWITCHES))
     with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():  # Ray installs a handler, and leaves it
+            stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
         if address:
             _join(address)
         else:
+            stack.enter_context(_on_loopback())
             _embed(stack.enter_context(tempfile.TemporaryDirectory(prefix="tcm-home-")), least_cpus, embedded_options)
         stack.callback(sys.modules["ray"].shutdown)
         yield
+
+
+@contextlib.contextmanager
+def _on_loopback() -> Iterator[None]:
+    """Sets the one switch that Ray reads as it is imported, which the caller may have done, or may do again later."""
+    os.environ.setdefault("RAY_AUTH_MODE", "token")
+    os.environ.setdefault("RAY_AUTH_TOKEN", _TOKEN)
+    before = (
+        sys.modules["ray"]._private.ray_constants.ENABLE_RAY_CLUSTER
+        if "ray" in sys.modules
+        else sys.platform == "linux"
+    )
+    from ray._private import ray_constants
+
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    _embedded.set()
+    try:
+        yield
+    finally:
+        _embedded.clear()
+        ray_constants.ENABLE_RAY_CLUSTER = before
 
 
 def _join(address: str) -> None:
@@ -91,8 +126,6 @@ def _embed(home: str, least_cpus: int, options: dict[str, Any]) -> None:
     write_private_home(home)
     users_home = str(Path.home())
     os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
-    os.environ.setdefault("RAY_AUTH_MODE", "token")
-    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     import ray
 
     os.environ["HOME"] = home

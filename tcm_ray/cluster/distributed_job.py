@@ -1,5 +1,6 @@
 """Runs a function on Ray Train workers. Ray starts and restarts them; the function owns its state."""
 
+import errno
 import logging
 import tempfile
 import time
@@ -12,9 +13,9 @@ import torch
 from ray.train.torch import TorchTrainer, get_device
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from tcm_ray.cluster import capacity, rendezvous
+from tcm_ray.cluster import capacity, context, rendezvous
 from tcm_ray.cluster.event_queue import POLL_SECONDS, EventQueue, Sender
-from tcm_ray.errors import DivergedError, StoppedError, TcmError
+from tcm_ray.errors import DivergedError, StoppedError, TcmError, describe
 from tcm_ray.io import s3, storage
 from tcm_ray.runtime.distributed import ProcessGroup
 from tcm_ray.training.background import Background
@@ -38,11 +39,18 @@ def run[T](
     capacity.check_live_nodes_see(paths)
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     queue = EventQueue.options(scheduling_strategy=here).remote()  # type: ignore[attr-defined]
+    install = context.capture()
+
+    def work() -> None:
+        install()
+        _work(function, queue, threads, paths, await_verdicts)
+
+    threads = request.threads
     elastic = request.least_workers < request.workers
     workers: Any = (request.least_workers, request.workers) if elastic else request.workers
     with tempfile.TemporaryDirectory(prefix="tcm-train-", ignore_cleanup_errors=True) as bookkeeping:
         trainer = TorchTrainer(
-            lambda: _work(function, queue, request.threads, paths, await_verdicts),
+            work,
             scaling_config=ray.train.ScalingConfig(
                 num_workers=workers,
                 use_gpu=request.gpu,
@@ -116,10 +124,14 @@ def _work(
         outcome = function(group, Events(emit, lambda: bool(sender and sender.stop)))
     except TcmError as error:
         outcome = error
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        outcome = TcmError(describe(error))
     except torch.OutOfMemoryError:
         outcome = TcmError("a GPU ran out of memory; lower --micro-batch, or pass --recompute")
     except Exception as error:
-        description = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        description = describe(error)
         if group.is_leader and not any(library in description.lower() for library in ("gloo", "nccl")):  # a peer died
             ray.get(queue.crashed.remote(description))
         raise

@@ -1,26 +1,24 @@
-"""Trains stages, in this process or on Ray, and shows and records what they tell."""
+"""Trains stages, in this process or on Ray, and shows and records their events."""
 
 import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from tcm_ray.cluster import tracking
 from tcm_ray.cluster.connection import connected
 from tcm_ray.config.sections import StageConfig
 from tcm_ray.data import manifest
-from tcm_ray.io import storage
+from tcm_ray.io import lease, storage
 from tcm_ray.models import model_folder
 from tcm_ray.reports.run import write_report
-from tcm_ray.training import stages
 from tcm_ray.training.events import Display, Event, Events, Finished, Logged, stop_on_signals
-from tcm_ray.training.plan import SETTINGS
+from tcm_ray.training.opening import Opening
 
 if TYPE_CHECKING:
     from tcm_ray.runtime.distributed import ProcessGroup
 
-T = TypeVar("T")
 _REPORT_INTERVAL_SECONDS = 300
 
 
@@ -41,17 +39,13 @@ def recording(group: str) -> Iterator[Callable[[Event], None]]:
         yield on_event
 
 
-def shared_paths(configs: Sequence[StageConfig]) -> list[str]:
-    """Files that every worker must be able to see."""
-    first = configs[0]
-    paths = [storage.join(first.folder, SETTINGS), storage.join(first.data or "", manifest.NAME)]
-    return paths + ([storage.join(first.init, model_folder.CONFIG)] if first.init else [])
-
-
-def train_function(configs: Sequence[StageConfig], group: "ProcessGroup", events: Events) -> None:
+def train_function(
+    configs: Sequence[StageConfig], opening: Opening | None, group: "ProcessGroup", events: Events
+) -> None:
+    """What each worker runs. The driver need not import torch."""
     from tcm_ray.training import loop
 
-    loop.train(configs, group, events)
+    loop.train(configs, group, events, opening)
 
 
 def run_distributed[T](
@@ -63,6 +57,7 @@ def run_distributed[T](
     least_workers: int | None = None,
     max_failures: int = 3,
 ) -> T:
+    """Runs a function on Ray's workers or in this process. `paths` are files that every worker must see."""
     with contextlib.ExitStack() as stack:
         display = stack.enter_context(contextlib.closing(Display()))
         if use_ray:
@@ -83,16 +78,14 @@ def run_distributed[T](
         return distributed_job.run(function, request, events, paths, max_failures)
 
 
-def train(configs: Sequence[StageConfig], preset: str) -> None:
-    """All the stages share one set of workers."""
-    for config in configs:
-        stages.record_settings(config, preset)
+def train(configs: Sequence[StageConfig], opening: Opening) -> None:
+    """Trains stages, all on one set of workers. The caller holds the run's lease."""
     last = configs[-1]
+    paths = [storage.join(last.run, lease.NAME), storage.join(last.data or "", manifest.NAME)]
+    paths += [storage.join(opening.model, model_folder.CONFIG)] if opening.model else []
     with recording(storage.name(last.run)) as on_event:
-        function = functools.partial(train_function, configs)
-        run_distributed(
-            function, last.ray, last.workers, shared_paths(configs), on_event, last.min_workers, last.max_failures
-        )
+        function = functools.partial(train_function, configs, opening)
+        run_distributed(function, last.ray, last.workers, paths, on_event, last.min_workers, last.max_failures)
 
 
 def score_models(config: StageConfig, models: list[str], first_seed: int | None = None) -> tuple[str, list[float]]:

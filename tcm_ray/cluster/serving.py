@@ -3,13 +3,14 @@
 import asyncio
 import logging
 import os
+from collections.abc import Callable
 from typing import Any
 
 from ray import serve
 from ray.serve import metrics
 from ray.serve.config import BackpressureConfig
 
-from tcm_ray.cluster import capacity
+from tcm_ray.cluster import capacity, context
 from tcm_ray.cluster.connection import existing_address
 from tcm_ray.config.sections import Count, SamplingPrecision
 from tcm_ray.errors import TcmError
@@ -35,7 +36,13 @@ class Arguments(Record):
 @serve.ingress()
 class Replica:
     def __init__(
-        self, precision: SamplingPrecision, threads: int, watch_seconds: float, token_digest: str | None, model: str
+        self,
+        precision: SamplingPrecision,
+        threads: int,
+        watch_seconds: float,
+        token_digest: str | None,
+        model: str,
+        install: Callable[[], None],
     ) -> None:
         import torch
 
@@ -44,6 +51,7 @@ class Replica:
         from tcm_ray.serving.batcher import Batcher
         from tcm_ray.serving.model import ServedModel
 
+        install()
         torch.set_num_threads(threads)
         keep_freed_memory()
         images = metrics.Counter("tcm_images", "Images drawn.")
@@ -97,7 +105,12 @@ def application(args: dict[str, Any]) -> serve.Application:
     )
     location = storage.absolute(arguments.model)
     return deployment.bind(
-        arguments.precision, request.threads, arguments.watch_seconds, digest(token) if token else None, location
+        arguments.precision,
+        request.threads,
+        arguments.watch_seconds,
+        digest(token) if token else None,
+        location,
+        context.capture(),
     )
 
 

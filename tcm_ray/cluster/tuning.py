@@ -16,14 +16,16 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import Searcher
 
-from tcm_ray.cluster import capacity, launch
+from tcm_ray.cluster import capacity, context, launch
 from tcm_ray.config.sections import StageConfig
+from tcm_ray.data import manifest
 from tcm_ray.errors import DivergedError, StoppedError, TcmError
 from tcm_ray.evaluation import records
+from tcm_ray.io import storage
 from tcm_ray.io.console import say
-from tcm_ray.training import stages
+from tcm_ray.training import run_folder
 from tcm_ray.training.events import Event, Events, Logged
-from tcm_ray.tuning.history import Trial, TrialHistory
+from tcm_ray.tuning.history import STAGE, Trial, TrialHistory
 from tcm_ray.tuning.space import Space, applied
 
 _REDUCTION = 3  # a third of the trials pass each rung
@@ -41,10 +43,17 @@ class _TrainJob(tune.Trainable):
         self._news: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         self._go_on, self._stop = threading.Semaphore(0), threading.Event()
         self._scored = False
+        self._best = math.inf
         self._job = threading.Thread(target=self._train, kwargs=config["job"](), daemon=True)
 
     def _train(
-        self, config: StageConfig, request: capacity.Request, metric: str, wandb_group: str, preset: str
+        self,
+        config: StageConfig,
+        request: capacity.Request,
+        metric: str,
+        wandb_group: str,
+        preset: str,
+        install: Callable[[], None],
     ) -> None:
         from tcm_ray.cluster import distributed_job
 
@@ -55,9 +64,14 @@ class _TrainJob(tune.Trainable):
                 self._go_on.acquire()
 
         try:
-            stages.record_settings(config, preset)
+            install()
+            run_folder.write_record(config, preset)
             with launch.recording(wandb_group) as record:
-                function, paths = functools.partial(launch.train_function, [config]), launch.shared_paths([config])
+                function = functools.partial(launch.train_function, [config], None)
+                paths = [
+                    storage.join(config.folder, run_folder.SETTINGS),
+                    storage.join(config.data or "", manifest.NAME),
+                ]
                 events = Events(emit, self._stop.is_set)
                 distributed_job.run(function, request, events, paths, config.max_failures, await_verdicts=True)
             self._news.put({"done": True, "state": "finished"})
@@ -76,7 +90,8 @@ class _TrainJob(tune.Trainable):
         except queue.Empty:  # Tune can end a trial only between steps
             news = {}
         self._scored = "score" in news
-        return news
+        self._best = min(self._best, news.get("score", math.inf))
+        return news | {"best_score": self._best}
 
     def cleanup(self) -> None:
         """The job ends by itself, so Ray Train gives back its workers; a killed one would keep them."""
@@ -104,7 +119,10 @@ class _TrialSearcher(Searcher):
             trial = Trial(number=len(trials), point=self._space.propose(len(trials), results))
             self._history.add(trial)
         # In a partial, which Tune does not look into.
-        return {"number": trial.number, "job": functools.partial(dict, self._describe_job(trial))}
+        return {**trial.point, "number": trial.number, "job": functools.partial(dict, self._describe_job(trial))}
+
+    def set_search_properties(self, *given: Any, **named: Any) -> bool:
+        return True  # Tune's metric is for its results only
 
     def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
         pass
@@ -123,6 +141,9 @@ class _TrialScheduler(ASHAScheduler):
         for trial in history.record.trials:
             for step, score in trial.scores.items():
                 self._verdict(trial.number, step, score)
+
+    def set_search_properties(self, *given: Any, **named: Any) -> bool:
+        return True  # the rungs compare each step's score, and not the best so far
 
     def _verdict(self, number: int, step: int, score: float) -> str:
         key: Any = SimpleNamespace(trial_id=number)
@@ -146,7 +167,7 @@ class _TrialScheduler(ASHAScheduler):
             self.error = f"trial {ours.number}: {result['error']}"
         elif "state" in result:
             rows, metric = (
-                records.read_rows(f"{self._history.trial_run(ours.number)}/stage2"),
+                records.read_rows(storage.join(self._history.trial_run(ours.number), STAGE)),
                 self._history.record.metric,
             )
             scores = {row["step"]: row[metric] for row in rows if metric and metric in row}
@@ -180,7 +201,8 @@ def run_trials(
     grace_steps: int | None,
     preset: str,
     stop_requested: Callable[[], bool],
-) -> None:
+) -> tune.ResultGrid | None:
+    """Runs the trials that the history lacks. Returns Tune's results for those, if there were any."""
     request = capacity.request(capacity.node_groups(), base.workers, base.min_workers, jobs=max(space.size, 2))
 
     def describe_job(trial: Trial) -> dict[str, Any]:
@@ -192,11 +214,12 @@ def run_trials(
             "metric": history.record.metric,
             "wandb_group": wandb_group,
             "preset": preset,
+            "install": context.capture(),
         }
 
     searcher, scheduler = _TrialSearcher(history, space, describe_job), _TrialScheduler(history, base, grace_steps)
     if not searcher.remaining:
-        return
+        return None
     say(
         f"sweep: {searcher.remaining} trials to run, {request.jobs_at_once} at a time on {request.workers} workers each"
     )
@@ -209,6 +232,8 @@ def run_trials(
         results = tune.Tuner(
             tune.with_resources(_TrainJob, tune.PlacementGroupFactory([{on_this_node: 0.001}])),
             tune_config=tune.TuneConfig(
+                metric="best_score",
+                mode="min",
                 search_alg=searcher,
                 scheduler=scheduler,
                 num_samples=searcher.remaining,
@@ -227,3 +252,4 @@ def run_trials(
         raise StoppedError("sweep: stopped; the same command resumes")
     if scheduler.error or results.errors:
         raise TcmError(scheduler.error or f"a trial failed: {str(results.errors[0]).strip().splitlines()[-1]}")
+    return results

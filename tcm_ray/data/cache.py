@@ -2,11 +2,13 @@
 
 A data set is one sparse file with a slot for each block, so the file system does the accounting. When the bound is
 reached, other data sets go first; a data set never evicts itself, since epochs would then miss on every block.
+The cache also leaves the disk room for checkpoints, and gives back what it holds when that room is short.
 """
 
 import contextlib
 import math
 import os
+import shutil
 import threading
 import zlib
 
@@ -19,6 +21,7 @@ from tcm_ray.io import storage
 
 _PAGE = 4096
 _CHECKSUM = 8
+_FREE_SHARE, _MOST_FREE_BYTES = 0.1, 10 << 30  # of the disk, beside what the caller reserves
 
 
 class BlockCache:
@@ -26,11 +29,24 @@ class BlockCache:
         self._manifest, self._limit = manifest, limit_bytes
         self._folder = storage.cache_folder("blocks")
         self._path = self._folder / f"{manifest.fingerprint}.blocks"
+        self._reserved = 0
         self._path.touch()
         self._file = open(self._path, "r+b", buffering=0)  # noqa: SIM115 - lives as long as the cache
         self._processes, self._threads = FileLock(self._folder / "lock"), threading.Lock()
         self._sample_bytes = 8 + math.prod(manifest.image_shape)
         self._slot = -(-(_CHECKSUM + manifest.block_samples * self._sample_bytes) // _PAGE) * _PAGE
+
+    def reserve(self, size: int) -> None:
+        """Keeps so many more bytes of the disk free, from now on."""
+        self._reserved = size
+        with self._threads, contextlib.suppress(OSError), self._processes:
+            self._make_room()
+            if self._lacking(0) > 0:
+                self._file.truncate(0)
+
+    def _lacking(self, wanted: int) -> float:
+        disk = shutil.disk_usage(self._folder)
+        return wanted + self._reserved + min(_FREE_SHARE * disk.total, _MOST_FREE_BYTES) - disk.free
 
     def __del__(self) -> None:
         if hasattr(self, "_file"):
@@ -49,7 +65,7 @@ class BlockCache:
 
     def put(self, block: int, revision: str, samples: Samples) -> None:
         content = samples.labels.tobytes() + samples.images.tobytes()
-        with self._threads, self._processes, contextlib.suppress(OSError):  # a full disk only costs speed
+        with self._threads, contextlib.suppress(OSError), self._processes:  # a full disk only costs speed
             if self._make_room():
                 os.pwrite(self._file.fileno(), _checksum(content, revision) + content, block * self._slot)
 
@@ -58,10 +74,10 @@ class BlockCache:
         others = {path: path.stat() for path in self._folder.glob("*.blocks") if path != self._path}
         used = own + sum(status.st_blocks * 512 for status in others.values())
         for path in sorted(others, key=lambda path: others[path].st_mtime):
-            if used > self._limit:
+            if used > self._limit or self._lacking(self._slot) > 0:
                 path.unlink()
                 used -= others[path].st_blocks * 512
-        return used <= self._limit and self._path.exists()
+        return used <= self._limit and self._lacking(self._slot) <= 0 and self._path.exists()
 
 
 def _checksum(content: bytes | memoryview, revision: str) -> bytes:

@@ -56,8 +56,8 @@ def _digits() -> str:
     from sklearn.datasets import load_digits
 
     digits, location = load_digits(), str(storage.cache_folder("sources") / "digits.npz")
-    with storage.writing(location) as path:
-        np.savez(path, (digits.images * (255 / 16)).round().astype(np.uint8), digits.target)
+    with storage.writing(location) as path, open(path, "wb") as file:
+        np.savez(file, (digits.images * (255 / 16)).round().astype(np.uint8), digits.target)
     return location
 
 

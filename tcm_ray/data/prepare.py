@@ -1,5 +1,6 @@
 """From any collection of images to shards."""
 
+import hashlib
 import re
 import tempfile
 from typing import Literal
@@ -132,3 +133,16 @@ def describe(result: Manifest) -> str:
     return (
         f"{result.count:,} {colour} images of {result.size}×{result.size}, {classes}, deviation {result.deviation:.3f}"
     )
+
+
+def for_training(source: str, folder: str, recipe: Recipe, pool: Pool, *, labels: bool, ignore: str) -> Manifest:
+    """Makes a run's shards from a raw source."""
+    return prepare([source], folder, recipe, pool, labels=labels)
+
+
+def source_revision(source: str, ignore: str) -> str:
+    """A digest of a raw source's listing, without the folder `ignore`."""
+    places = [] if named.is_named(source) else named.locations(source)
+    files = [storage.join(place, name) for place in places for name in storage.list_files(place)]
+    files = [file for file in files + places if not file.startswith(f"{ignore}/") and storage.exists(file)]
+    return hashlib.sha256(repr([(file, storage.revision(file)) for file in files]).encode()).hexdigest()[:16]

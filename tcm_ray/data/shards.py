@@ -20,6 +20,11 @@ class Shards:
         self._cache = BlockCache(self.manifest, int(cache_gb * 2**30)) if cache_gb else None
         self._revisions: dict[str, str] = {}
 
+    def leave_room(self, size: int) -> None:
+        """Has the cache keep so many bytes of its disk free."""
+        if self._cache:
+            self._cache.reserve(size)
+
     def verify_sizes(self) -> None:
         """Finds a missing or short shard before training does."""
         sizes = storage.list_files(self.folder)

@@ -18,10 +18,10 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 from tcm_ray.config.sections import FeatureName, SamplingPrecision
 from tcm_ray.errors import TcmError
 from tcm_ray.evaluation import weights as weight_files
-from tcm_ray.io import pickles
+from tcm_ray.io import pickles, storage
 from tcm_ray.method.preconditioners import from_pixels
 from tcm_ray.models.model_folder import read_tensors
-from tcm_ray.runtime.hardware import turn_off_tf32
+from tcm_ray.runtime.hardware import seeded, without_tf32
 
 
 class Features(NamedTuple):
@@ -37,6 +37,7 @@ class Extractor:
     batch: int
     run: Callable[[Tensor], Features]  # of pixels on the host
 
+    @without_tf32
     @torch.inference_mode()
     def __call__(self, images: np.ndarray) -> Features:
         coloured = np.broadcast_to(images, (*images.shape[:3], 3))
@@ -104,7 +105,7 @@ def _inception(path: str, device: torch.device) -> Extractor:
         raise TcmError(f"{path}: not weights of torch-fidelity's Inception network") from error
     _fold_norms(network)
     network = network.to(device, memory_format=torch.channels_last)
-    digest = weight_files.sha256(path)
+    digest = storage.sha256(path)
 
     def run(images: Tensor) -> Features:
         return Features(*network(images.to(device).permute(0, 3, 1, 2)))
@@ -116,12 +117,16 @@ def _inception(path: str, device: torch.device) -> Extractor:
 def _dinov2(path: str, device: torch.device) -> Extractor:
     import transformers
 
+    had_bars = transformers.logging.is_progress_bar_enabled()
     transformers.logging.disable_progress_bar()
     try:
         loaded: Any = transformers.Dinov2Model.from_pretrained(path, use_safetensors=True, output_loading_info=True)
         network, found = loaded
     except Exception as error:  # as above
         raise TcmError(f"{path}: not a DINOv2 model") from error
+    finally:
+        if had_bars:
+            transformers.logging.enable_progress_bar()
     if found["missing_keys"]:
         raise TcmError(f"{path}: not a DINOv2 model; {sorted(found['missing_keys'])[0]} is missing")
     network = network.to(device, torch.float32).eval()
@@ -135,7 +140,7 @@ def _dinov2(path: str, device: torch.device) -> Extractor:
         x = enlarged(images).to(device).permute(0, 3, 1, 2).float()
         return Features(network(pixel_values=_as_imagenet(x)).pooler_output)
 
-    identity = f"dinov2-{network.config.hidden_size}-{weight_files.sha256(f'{path}/{weight_files.TENSORS}')[:8]}"
+    identity = f"dinov2-{network.config.hidden_size}-{storage.sha256(f'{path}/{weight_files.TENSORS}')[:8]}"
     return Extractor(identity, "fd_dinov2", network.config.hidden_size, 128 if device.type == "cuda" else 8, run)
 
 
@@ -156,9 +161,7 @@ def _resnet(path: str, device: torch.device) -> Extractor:
         x = images.to(device).permute(0, 3, 1, 2).float()
         return Features(network(_as_imagenet(F.interpolate(x, 64, mode="bilinear", antialias=True))))
 
-    return Extractor(
-        f"resnet-{weight_files.sha256(file)[:8]}", "fd_resnet", 512, 512 if device.type == "cuda" else 32, run
-    )
+    return Extractor(f"resnet-{storage.sha256(file)[:8]}", "fd_resnet", 512, 512 if device.type == "cuda" else 32, run)
 
 
 _EXTRACTORS: dict[str, Callable[[Any, torch.device], Extractor]] = {
@@ -169,7 +172,13 @@ _EXTRACTORS: dict[str, Callable[[Any, torch.device], Extractor]] = {
 }
 
 
-@functools.lru_cache(maxsize=3)
 def extractor(name: FeatureName, weights: str | None, device: torch.device) -> Extractor:
-    turn_off_tf32()
-    return _EXTRACTORS[name](weight_files.locate(name, weights), device)
+    """Loads a feature network, unless the same file was loaded before."""
+    file = weight_files.tensor_file(name, weights)
+    return load_extractor(name, weights, device, file and storage.revision(file))
+
+
+@functools.lru_cache(maxsize=3)
+def load_extractor(name: FeatureName, weights: str | None, device: torch.device, revision: str | None) -> Extractor:
+    with seeded(0):  # building one would use up the caller's random numbers
+        return _EXTRACTORS[name](weight_files.locate(name, weights), device)

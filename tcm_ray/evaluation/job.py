@@ -9,11 +9,13 @@ import numpy as np
 
 from tcm_ray.config.sections import FeatureName, SamplingPrecision
 from tcm_ray.data.shards import Shards
+from tcm_ray.errors import TcmError
 from tcm_ray.evaluation.features import extractor
 from tcm_ray.evaluation.scorer import CHOOSING_SEEDS, Score, Scorer
 from tcm_ray.io import storage
 from tcm_ray.models import model_folder
 from tcm_ray.models.generator import Generator
+from tcm_ray.models.model_folder import ModelInfo
 from tcm_ray.runtime.distributed import ProcessGroup
 from tcm_ray.runtime.hardware import keep_freed_memory
 
@@ -49,10 +51,12 @@ class Evaluation:
         if not self.is_model:
             shards = Shards(self.subject)
             return scorer.of_images(lambda start, stop: shards.rows(start, stop).images, self.samples)
+        revision = group.on_leader(model_folder.revision, self.subject)
         generator = Generator.load(self.subject, group.device, self.precision, self.compile)
         extras: Score = {}
         if self.search_mid_time:
             extras["mid_time_search"] = self._search(generator, Scorer(real, extractors[:1], group, False, on_progress))
+            group.on_leader(self._store, generator.info, revision)
         firsts = [self.first_seed + repeat * self.samples for repeat in range(self.repeats)]
         scores = [scorer.of_generator(generator, self.samples, self.steps, first) for first in firsts]
         if self.dfid_times:
@@ -62,16 +66,21 @@ class Evaluation:
         return _combined(scores) | extras
 
     def _search(self, generator: Generator, scorer: Scorer) -> dict[str, float]:
-        """Tries mid times from t′ up, and stores the best in the generator."""
+        """Tries mid times from t′ up, and leaves the best in the generator."""
         info, lowest = generator.info, generator.info.t_prime or _LOWEST_MID_TIME
-        grid = np.geomspace(lowest, max(lowest, _HIGHEST_MID_TIME), _MID_TIMES)[1:].round(3).clip(lowest)
+        highest = max(lowest, min(_HIGHEST_MID_TIME, generator.denoiser.time_range.highest))
+        grid = np.geomspace(lowest, highest, _MID_TIMES)[1:].round(3).clip(lowest, highest)
         found = {}
         for mid_time in sorted({info.mid_time, lowest, *grid.tolist()}):
             generator.info = info.changed(mid_time=mid_time)
             found[mid_time] = scorer.of_generator(generator, self.samples, 2, CHOOSING_SEEDS)[scorer.metric]
         generator.info = info.changed(mid_time=min(found, key=found.__getitem__))
-        scorer.group.on_leader(generator.info.write, storage.join(self.subject, model_folder.CONFIG))
         return {f"{mid_time:g}": value for mid_time, value in found.items()}
+
+    def _store(self, info: ModelInfo, revision: tuple[str, ...]) -> None:
+        if model_folder.revision(self.subject) != revision:
+            raise TcmError(f"{self.subject}: was replaced during the search, so no mid time was stored; search again")
+        info.write(storage.join(self.subject, model_folder.CONFIG))
 
 
 def _combined(scores: list[Score]) -> Score:

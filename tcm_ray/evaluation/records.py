@@ -1,12 +1,16 @@
 """Where a stage keeps its results, for those who write them and those who read them."""
 
+import contextlib
 import json
 from typing import Any
 
 from tcm_ray.errors import TcmError
 from tcm_ray.io import storage
 
-GENERATOR, LAST, METRICS, REPORT = "generator", "last", "metrics.jsonl", "report.html"
+GENERATOR = "generator"
+LAST = "last"
+METRICS = "metrics.jsonl"
+REPORT = "report.html"
 NEAREST = "pictures/nearest.png"
 
 Row = dict[str, Any]
@@ -18,7 +22,10 @@ def grid_location(folder: str, step: int, calls: int) -> str:
 
 def read_rows(folder: str) -> list[Row]:
     location = storage.join(folder, METRICS)
+    *lines, last = storage.read(location).split(b"\n") if storage.exists(location) else [b""]
+    with contextlib.suppress(ValueError):  # it is cut short where a job was killed as it wrote
+        lines += [last] if json.loads(last) else []
     try:
-        return list(map(json.loads, storage.read(location).splitlines())) if storage.exists(location) else []
-    except json.JSONDecodeError as error:
+        return list(map(json.loads, lines))
+    except ValueError as error:
         raise TcmError(f"{location}: damaged ({error}); repair or remove it") from error

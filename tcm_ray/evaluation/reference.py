@@ -77,8 +77,8 @@ def of_shards(
 
 def _keep(places: list[str], summary: Summary) -> None:
     for place in places:
-        with contextlib.suppress(TcmError), storage.writing(place) as path:
+        with contextlib.suppress(TcmError), storage.writing(place) as path, open(path, "wb") as file:
             gaussian = summary.gaussian
-            np.savez(path, mu=gaussian.mean, sigma=gaussian.covariance, vectors=np.asarray(summary.vectors))
+            np.savez(file, mu=gaussian.mean, sigma=gaussian.covariance, vectors=np.asarray(summary.vectors))
         if storage.exists(place):
             return

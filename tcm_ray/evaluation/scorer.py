@@ -12,7 +12,6 @@ from tcm_ray.evaluation import distances, reference
 from tcm_ray.evaluation.features import Extractor
 from tcm_ray.evaluation.summary import Images, summarise
 from tcm_ray.method.preconditioners import from_pixels, to_pixels
-from tcm_ray.method.samplers import consistency_times
 from tcm_ray.models.generator import Generator, SampleRequest
 from tcm_ray.runtime.distributed import ProcessGroup
 
@@ -70,7 +69,7 @@ class Scorer:
         return self.of_images(lambda start, stop: generator.sample(seeds[start:stop], calls), count) | {
             "seeds": [seeds[0], seeds[-1]],
             "steps": calls,
-            "mid_times": [] if info.is_diffusion else consistency_times(calls, info.mid_time)[1:],
+            "mid_times": [] if info.is_diffusion else generator.times(calls)[1:],
             "arithmetic": generator.precision,
         }
 

@@ -9,7 +9,7 @@ from filelock import FileLock
 
 from tcm_ray.config.sections import FeatureName
 from tcm_ray.errors import TcmError, require
-from tcm_ray.io import storage
+from tcm_ray.io import hub, storage
 
 INCEPTION_URL = (
     "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/weights-inception-2015-12-05-6726825d.pth"
@@ -23,14 +23,9 @@ _ON_THE_HUB = {
 }
 
 
-def sha256(path: str | Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def _is_location(weights: str) -> bool:
     """As opposed to the name of a model on the Hugging Face hub."""
-    return storage.is_remote(weights) or Path(weights).expanduser().exists()
+    return not hub.is_name(weights)
 
 
 def anchored(weights: str | None) -> str | None:
@@ -41,6 +36,8 @@ def anchored(weights: str | None) -> str | None:
 def locate(features: FeatureName, weights: str | None) -> str | None:
     """A path on this node: Inception's file, or another's folder. What is remote is fetched once."""
     if features == "random":
+        if weights:
+            raise TcmError("random features have no weights; give --features as well as --feature-weights")
         return None
     if features == "inception":
         return _on_this_node(storage.absolute(weights)) if weights else _download_inception()
@@ -53,6 +50,12 @@ def locate(features: FeatureName, weights: str | None) -> str | None:
         paths = [_on_this_node(storage.join(folder, name), version) for name in files]
         return storage.parent(paths[0])
     return _download_from_hub(weights or usual, files)
+
+
+def tensor_file(features: FeatureName, weights: str | None) -> str | None:
+    """The file that holds a feature network's tensors on this node."""
+    path = locate(features, weights)
+    return path if path is None or features == "inception" else storage.join(path, TENSORS)
 
 
 def _on_this_node(location: str, version: str | None = None) -> str:
@@ -73,13 +76,13 @@ def inception_cache_path() -> Path:
 def _download_inception() -> str:
     path = inception_cache_path()
     with FileLock(f"{path}.lock"):
-        if path.exists() and sha256(path) == INCEPTION_SHA256:
+        if path.exists() and storage.sha256(path) == INCEPTION_SHA256:
             return str(path)
         try:
             with storage.writing(str(path)) as partial:
                 with urllib.request.urlopen(INCEPTION_URL, timeout=20) as response, open(partial, "wb") as file:
                     shutil.copyfileobj(response, file)
-                if sha256(partial) != INCEPTION_SHA256:
+                if storage.sha256(partial) != INCEPTION_SHA256:
                     raise OSError("the download has the wrong checksum")
         except OSError as error:
             raise TcmError(
@@ -90,13 +93,11 @@ def _download_inception() -> str:
 
 
 def _download_from_hub(name: str, files: tuple[str, ...]) -> str:
-    from huggingface_hub import hf_hub_download
-
     try:
-        paths = [hf_hub_download(name, file) for file in files]
-    except Exception as error:  # the hub's errors share no base class
+        paths = [hub.download(name, file) for file in files]
+    except TcmError as error:
         raise TcmError(
-            f"{name} could not be fetched from Hugging Face ({type(error).__name__}); pass --feature-weights with a "
+            f"{error}; pass --feature-weights with a "
             f"folder that holds {' and '.join(files)}, or choose another metric with --features random"
         ) from error
     return storage.parent(paths[0])

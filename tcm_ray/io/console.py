@@ -63,6 +63,11 @@ def shown(wanted: bool = True) -> Iterator[None]:
         _log.propagate = propagate
 
 
+def is_live() -> bool:
+    """Whether progress bars are wanted, and there is a terminal for them."""
+    return _terminal in _log.handlers and sys.stderr.isatty()
+
+
 def duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
@@ -77,7 +82,7 @@ class Bar:
         self._title, self._total, self._unit = title, total, unit
         self._first = self._done = done
         self._started = self._logged = time.monotonic()
-        self._live = _terminal in _log.handlers and sys.stderr.isatty()
+        self._live = is_live()
         self._progress = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(bar_width=20),

@@ -40,18 +40,22 @@ class Document(Record):
         version = content.get("format_version") if isinstance(content, dict) else None
         if isinstance(version, int) and version > cls.CURRENT_VERSION:
             raise ValueError(f"format version {version} is newer than this release reads; upgrade tcm-ray")
-        return content
+        # An older format is read through its fields' defaults, and is the current one from then on.
+        is_older = isinstance(content, dict) and (version is None or isinstance(version, int))
+        return content | {"format_version": cls.CURRENT_VERSION} if is_older else content
 
     @classmethod
     def read(cls, location: str) -> Self:
-        with storage.open_read(location) as file:
-            content = parse_json(file.read(_MAX_BYTES + 1), location, _MAX_BYTES)
+        content = parse_json(storage.read(location, length=_MAX_BYTES + 1), location, _MAX_BYTES)
         if not isinstance(content, dict):
             raise TcmError(f"{location}: expected a JSON object")
         return cls.checked(location, **content)
 
     def write(self, location: str) -> None:
-        write_json(location, self.model_dump(mode="json"))
+        storage.write(location, self.encoded())
+
+    def encoded(self) -> bytes:
+        return _encoded(self.model_dump(mode="json"))
 
 
 def parse_json(content: bytes, name: str, max_bytes: int) -> Any:
@@ -64,7 +68,11 @@ def parse_json(content: bytes, name: str, max_bytes: int) -> Any:
 
 
 def write_json(location: str, content: Any) -> None:
-    storage.write(location, json.dumps(content, indent=1).encode() + b"\n")
+    storage.write(location, _encoded(content))
+
+
+def _encoded(content: Any) -> bytes:
+    return json.dumps(content, indent=1).encode() + b"\n"
 
 
 def explain(error: ValidationError) -> str:

@@ -4,16 +4,19 @@ import io
 import math
 
 import numpy as np
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 _LEGIBLE_PIXELS = 64
 _PADDING, _PADDING_GREY = 4, 128  # apart from both black and white pictures
 
 
-def png(image: np.ndarray) -> bytes:
-    """uint8 (H, W, C) as a PNG file."""
+def png(image: np.ndarray, origin: str = "") -> bytes:
+    """uint8 (H, W, C) as a PNG file, which names its origin if it is given one."""
     file = io.BytesIO()
-    Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image).save(file, "PNG", compress_level=1)
+    notes = PngImagePlugin.PngInfo()
+    if origin:
+        notes.add_text("Software", origin)
+    Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image).save(file, "PNG", compress_level=1, pnginfo=notes)
     return file.getvalue()
 
 

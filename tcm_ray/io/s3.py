@@ -9,18 +9,30 @@ from collections.abc import Callable
 from typing import Any, BinaryIO, TypeVar
 
 from tcm_ray.errors import MissingError, TcmError, UnreachableError
+from tcm_ray.io.fences import Guard
 
 SCHEME = "s3://"
 _OUTAGE_SECONDS = 600
 _FIRST_CONTACT_SECONDS = 2  # a wrong endpoint should fail at once
+_CONDITIONAL_ATTEMPTS = 5
 _TRANSIENT_CODES = {"RequestTimeout", "SlowDown", "Throttling"}
 
 T = TypeVar("T")
+_upload_conditions: dict[str, dict[str, str]] = {}  # by location
+_unconditional: set[str] = set()  # servers without conditional writes
 _answered = threading.Event()
 _creating = threading.Lock()
 
 
 class _ForbiddenError(TcmError):
+    pass
+
+
+class _ChangedError(TcmError):
+    pass
+
+
+class _NotImplementedError(TcmError):
     pass
 
 
@@ -36,7 +48,15 @@ def _client(process: int, endpoint: str | None) -> Any:
     from botocore.config import Config
 
     options = Config(retries={"total_max_attempts": 1}, connect_timeout=10, read_timeout=30, max_pool_connections=32)
-    return boto3.session.Session().client("s3", config=options)
+    made = boto3.session.Session().client("s3", config=options)
+    for operation in ("PutObject", "CompleteMultipartUpload"):
+        made.meta.events.register(f"provide-client-params.s3.{operation}", _add_condition)
+    return made
+
+
+def _add_condition(params: dict[str, Any], **context: Any) -> None:
+    """`upload_file` takes no conditions, so they are added to the request that completes it."""
+    params.update(_upload_conditions.get(f"{SCHEME}{params['Bucket']}/{params['Key']}", {}))
 
 
 def expect_server() -> None:
@@ -82,6 +102,8 @@ def _patiently[T](location: str, action: Callable[[], T]) -> T:
 
 def _raise_if_final(location: str, response: dict[str, Any]) -> None:
     code, status = response["Error"].get("Code"), response["ResponseMetadata"]["HTTPStatusCode"]
+    if status == 501 or code == "NotImplemented":
+        raise _NotImplementedError(f"{location}: the server does not implement this request")
     if status >= 500 or status == 429 or code in _TRANSIENT_CODES:
         return
     _answered.set()
@@ -89,8 +111,8 @@ def _raise_if_final(location: str, response: dict[str, Any]) -> None:
         raise TcmError(f"{location}: the bucket {_address(location)['Bucket']} does not exist")
     if status == 404:
         raise MissingError(f"{location}: no such file")
-    if status == 412:
-        raise TcmError(f"{location}: changed while it was being read")
+    if status == 412 or code == "ConditionalRequestConflict":
+        raise _ChangedError(f"{location}: changed while it was being read")
     if status == 416:
         raise TcmError(f"{location}: is shorter than expected")
     raise _ForbiddenError(f"{location}: S3 refused ({code}); check the credentials and their permissions")
@@ -203,16 +225,52 @@ def _check_bucket(bucket: str, endpoint: str) -> None:
         return
 
 
-def upload(path: str, location: str) -> None:
-    _check_bucket(_address(location)["Bucket"], client().meta.endpoint_url)
-    _patiently(location, lambda: client().upload_file(Filename=path, **_address(location)))
+def _guarded(location: str, guard: Guard | None, change: Callable[..., object]) -> None:
+    """Makes a change only if the object is still as it was when the guard passed.
+
+    A job that is paused between the two can then not overwrite what its successor has written.
+    """
+    endpoint = client().meta.endpoint_url
+    _check_bucket(_address(location)["Bucket"], endpoint)
+
+    def attempt() -> None:
+        condition: dict[str, str] = {}
+        if guard and endpoint not in _unconditional:
+            try:
+                condition = {"IfMatch": revision(location)}
+            except MissingError:
+                condition = {"IfNoneMatch": "*"}
+        if guard:
+            guard()
+        change(**condition)
+
+    for _ in range(_CONDITIONAL_ATTEMPTS):
+        try:
+            return _patiently(location, attempt)
+        except _NotImplementedError:
+            _unconditional.add(endpoint)
+        except (_ChangedError, MissingError):  # also by our own attempt, whose answer was lost
+            continue
+    raise TcmError(f"{location}: keeps changing while it is being written")
 
 
-def write(location: str, content: bytes) -> None:
-    _check_bucket(_address(location)["Bucket"], client().meta.endpoint_url)
-    _patiently(location, lambda: client().put_object(Body=content, **_address(location)))
+def upload(path: str, location: str, guard: Guard | None = None) -> None:
+    def change(**condition: str) -> None:
+        _upload_conditions[location] = condition
+        try:
+            client().upload_file(Filename=path, **_address(location))
+        finally:
+            _upload_conditions.pop(location, None)
+
+    _guarded(location, guard, change)
 
 
-def remove(location: str) -> None:
+def write(location: str, content: bytes, guard: Guard | None = None) -> None:
+    _guarded(location, guard, functools.partial(client().put_object, Body=content, **_address(location)))
+
+
+def remove(location: str, guard: Guard | None = None) -> None:
     for target in [*(f"{location}/{name}" for name in list_files(location)), location]:
+        if guard:
+            guard()
         _patiently(target, functools.partial(client().delete_object, **_address(target)))

@@ -1,6 +1,10 @@
 """Files by location: a local path or an `s3://` URI. A written file appears whole or not at all."""
 
+import errno
+import functools
+import hashlib
 import os
+import re
 import shutil
 import tempfile
 import uuid
@@ -10,23 +14,45 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tcm_ray.errors import MissingError, TcmError
-from tcm_ray.io import s3
+from tcm_ray.io import fences, s3
 
 Location = str | os.PathLike[str]
+PARTIAL = ".partial-"
 
 
 def is_remote(location: str) -> bool:
     return location.startswith(s3.SCHEME)
 
 
+def text(location: Location) -> str:
+    """A location as it was given."""
+    if not isinstance(location, str | os.PathLike):
+        raise TcmError(f"expected a path or an s3:// URI, not a {type(location).__name__}")
+    return os.fspath(location)
+
+
 def absolute(location: Location) -> str:
-    """The location as every process sees it, whatever its working directory."""
-    text = os.fspath(location)
-    if is_remote(text):
-        return text.rstrip("/")
-    if "://" in text:
-        raise TcmError(f"{text}: a location is a local path or an s3:// URI")
-    return os.path.abspath(os.path.expanduser(text))
+    """The location as every process sees it, whatever its working directory. `~` and `$NAME` are expanded."""
+    given = text(location)
+    if not given.strip():
+        raise TcmError("a location is empty")
+    if "$" in given and not os.path.exists(given):
+        given = os.path.expandvars(given)
+        unset = re.search(r"(^|/)(\$\{?[A-Za-z_]\w*)", given)
+        if unset and not os.path.exists(given[: unset.end()]):
+            raise TcmError(f"{location}: the variable {unset[2].lstrip('${')} is not set")
+    if is_remote(given):
+        return given.rstrip("/")
+    if "://" in given or re.match(r"(?i)(s3a?|gs|https?)(:|//)", given):
+        raise TcmError(f"{given}: a location is a local path or an s3:// URI")
+    return os.path.abspath(os.path.expanduser(given))
+
+
+def is_inside(location: str, folder: str) -> bool:
+    """Whether the location is the folder or lies below it, also by way of links."""
+    if not is_remote(location):
+        location, folder = os.path.realpath(location), os.path.realpath(folder)
+    return f"{location}/".startswith(f"{folder}/")
 
 
 def join(location: str, *names: str) -> str:
@@ -42,11 +68,32 @@ def parent(location: str) -> str:
 
 
 def cache_folder(*names: str) -> Path:
-    """A folder on this node for what can be fetched or computed again."""
+    """A folder on this node for what can be fetched or computed again. A read-only cache gets a passing stand-in."""
     root = os.environ.get("TCM_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tcm-ray")
     folder = Path(root, *names)
-    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        stand_in = Path(_stand_in().name, *names)
+        if not stand_in.exists():
+            stand_in.mkdir(parents=True)
+            for kept in folder.glob("*"):  # what was fetched before still serves
+                if kept.suffix not in (".lock", ".blocks") and kept.name != "lock":
+                    (stand_in / kept.name).symlink_to(kept)
+        return stand_in
     return folder
+
+
+@functools.cache
+def _stand_in() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="tcm-cache-", ignore_cleanup_errors=True)
+
+
+def sha256(path: str | Path) -> str:
+    """Of a local file."""
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def size(location: str) -> int | None:
@@ -132,35 +179,49 @@ def writing(location: str, durable: bool = True) -> Iterator[str]:
     Unless `durable`, a power cut soon afterwards may still lose it.
     """
     if is_remote(location):
-        with tempfile.TemporaryDirectory(prefix="tcm-") as folder:
+        with _space_errors(tempfile.gettempdir()), tempfile.TemporaryDirectory(prefix="tcm-") as folder:
             path = os.path.join(folder, name(location))
             yield path
-            s3.upload(path, location)
+            s3.upload(path, location, fences.guard(location))
         return
     target = Path(location)
-    partial = target.with_name(f".partial-{uuid.uuid4().hex[:8]}{target.suffix}")
+    partial = target.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}")
+    fences.check(location)
     with _local_errors(location):
         target.parent.mkdir(parents=True, exist_ok=True)
         partial.touch()
         mode = partial.stat().st_mode
     try:
-        yield str(partial)
+        with _space_errors(location):
+            yield str(partial)
+        fences.check(location)
         with _local_errors(location):
             partial.chmod(mode)  # safetensors makes its files private
             if durable:
                 with open(partial, "rb") as file:
                     os.fsync(file.fileno())
-            partial.replace(target)
+            partial.replace(target)  # fails if the job was paused just now, and its successor has removed the file
     finally:
         partial.unlink(missing_ok=True)
 
 
 def write(location: str, content: bytes, durable: bool = True) -> None:
     if is_remote(location):
-        s3.write(location, content)
+        s3.write(location, content, fences.guard(location))
         return
     with writing(location, durable) as path:
         Path(path).write_bytes(content)
+
+
+def write_from(path: str, offset: int, content: bytes) -> None:
+    """Writes into a local file in place. A successor replaces the file first, so a paused job cannot reach it."""
+    with _local_errors(path), open(path, "r+b") as file:
+        fences.check(path)
+        file.seek(offset)
+        file.write(content)
+        file.truncate()
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def copy(source: str, destination: str) -> None:
@@ -169,13 +230,32 @@ def copy(source: str, destination: str) -> None:
 
 
 def remove(location: str) -> None:
-    """Removes a file, or a folder with all in it, if it is there."""
+    """Removes a file, or a folder with all in it, if it is there. Of a link, only the link goes."""
     if is_remote(location):
-        s3.remove(location)
-    elif os.path.isdir(location):
+        s3.remove(location, fences.guard(location))
+        return
+    fences.check(location)
+    if os.path.isdir(location) and not os.path.islink(location):
         shutil.rmtree(location)
     else:
         Path(location).unlink(missing_ok=True)
+
+
+def remove_partial_files(folder: str) -> None:
+    """Removes what another job had begun to write below a local folder."""
+    for file in () if is_remote(folder) else list_files(folder):
+        if name(file).startswith(PARTIAL):
+            Path(folder, file).unlink(missing_ok=True)
+
+
+@contextmanager
+def _space_errors(location: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise TcmError(f"{location}: {error.strerror}") from error
 
 
 @contextmanager

@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from tcm_ray.models.backbone import Block, RunBlock, run_block
-from tcm_ray.runtime.hardware import turn_off_tf32
+from tcm_ray.errors import TcmError
+from tcm_ray.models.backbone import Backbone, RunBlock
+from tcm_ray.models.blocks import Block, run_block
+from tcm_ray.runtime import torch_internals
+from tcm_ray.runtime.hardware import without_tf32
 from tcm_ray.runtime.parallel import cores
+from tcm_ray.runtime.torch_internals import tree_map_only
 
 REHEARSAL_ROWS = 2
 _EXERCISE_ELEMENTS = 1 << 25  # in a block's input: enough for kernels to be tuned as for a full pass
@@ -19,10 +22,14 @@ _HELPER_BYTES = 3 << 30  # of a GPU's memory
 _exercised: set[bytes] = set()
 
 
+def check_has_blocks(network: Backbone, setting: str) -> None:
+    """Refuses a setting that works block by block, for a backbone that is not laid out in blocks."""
+    if not network.has_blocks:
+        raise TcmError(f"{setting} works on the built-in backbones only, and this is a {network.spec.kind}")
+
+
 def compiled_run_block(**options: Any) -> RunBlock:
     """One graph for each shape of block and kind of target, whatever the number of rows."""
-    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
-    torch._dynamo.config.optimize_ddp = False  # a graph is one block, so communication overlaps as it is
     # Kernels without their graph's numbering in their names are built once for all graphs.
     options = options or {"options": {"triton.unique_kernel_names": False}}
     compiled = torch.compile(run_block, fullgraph=True, dynamic=False, **options)
@@ -31,8 +38,9 @@ def compiled_run_block(**options: Any) -> RunBlock:
         if len(xs[0]) == 1:  # a lone row would be compiled as a case of its own
             return run_block(blocks, xs, skips, embeddings, masking, precision)
         for tensor in (*xs, *(skips or ()), *embeddings, *(masking[1:2] if masking else ())):
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return compiled(blocks, xs, skips, embeddings, masking, precision)
+            torch_internals.mark_rows_dynamic(tensor)
+        with torch_internals.compiling_blocks():
+            return compiled(blocks, xs, skips, embeddings, masking, precision)
 
     return run
 
@@ -46,7 +54,7 @@ class _Call(NamedTuple):
 
 
 def compile_ahead(rehearse: Callable[[RunBlock], object], rows: int, device: torch.device) -> None:
-    """Compiles, on all cores, the graphs that `rehearse` needs when it walks REHEARSAL_ROWS with the given function.
+    """Compiles, on all cores, the graphs that `rehearse` needs when it runs REHEARSAL_ROWS with the given function.
 
     Tracing is serial within a process, so helpers fill torch's cache on disk and this process loads from it.
     """
@@ -72,15 +80,13 @@ def compile_ahead(rehearse: Callable[[RunBlock], object], rows: int, device: tor
 
 
 def _help(call: bytes, rows: int, device: torch.device, threads: int) -> bytes:
-    import torch._inductor.config
-
-    torch._inductor.config.compile_threads = 1
+    torch_internals.compile_in_one_thread()
     torch.set_num_threads(threads)  # this and TF32 are in the cache's key
-    turn_off_tf32()
     _exercise(call, rows, device)
     return call
 
 
+@without_tf32
 def _exercise(call: bytes, rows: int, device: torch.device) -> None:
     blocks, arguments, trains = pickle.loads(call)  # written by `compile_ahead` a moment ago
     rows = max(min(rows, _EXERCISE_ELEMENTS // arguments[0][0][0].numel()), REHEARSAL_ROWS)

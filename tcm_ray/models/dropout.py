@@ -4,10 +4,35 @@ They do not depend on how rows are cut into workers and micro-batches, and any n
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+
+class Dropout(NamedTuple):
+    """The dropout of a training pass."""
+
+    keys: Tensor  # int32 (N, 2)
+    rate: float | None  # without one, a network's dropout layers keep their own
+    up_to: int | None = None  # the highest resolution
+
+    def reaches(self, shape: tuple[int, ...]) -> bool:
+        """Whether there is dropout on a row of this shape."""
+        return not (self.up_to and len(shape) == 3 and shape[-1] > self.up_to)
+
+
+class ElementCodes:
+    """Keeps `element_codes` on the devices where they have been needed."""
+
+    def __init__(self) -> None:
+        self._made: dict[tuple[int, tuple[int, ...], torch.device], Tensor] = {}
+
+    def of(self, block: int, shape: tuple[int, ...], device: torch.device) -> Tensor:
+        if (block, shape, device) not in self._made:
+            self._made[block, shape, device] = element_codes(block, shape).to(device)
+        return self._made[block, shape, device]
 
 
 def element_codes(block: int, shape: tuple[int, ...]) -> Tensor:

@@ -16,9 +16,10 @@ from tcm_ray.errors import TcmError
 from tcm_ray.io import storage
 from tcm_ray.method import preconditioners, samplers
 from tcm_ray.models import compiling, model_folder
-from tcm_ray.models.backbone import Backbone, Pass, RunBlock, paired_forward, run_block
+from tcm_ray.models.backbone import Backbone, RunBlock
+from tcm_ray.models.denoiser import Denoiser
 from tcm_ray.models.model_folder import ModelInfo
-from tcm_ray.runtime.hardware import best_device, turn_off_tf32
+from tcm_ray.runtime.hardware import best_device, without_tf32
 
 Label = int | str
 MAX_SEED = 2**63 - 1
@@ -38,13 +39,14 @@ class Generator:
     """A seed fixes the whole image: its noise at each step, and its label if none is given."""
 
     def __init__(self, info: ModelInfo, network: Backbone, precision: SamplingPrecision = "float32") -> None:
-        self.info, self.network, self.precision = info, network, precision
+        self.info = info
+        self.network = network
+        self.precision = precision
+        self.denoiser = Denoiser(network, info.preconditioner)
         self.device = next(network.parameters()).device
-        self._run_block: RunBlock = run_block
+        self._run_block: RunBlock | None = None
         counts = np.array(info.class_counts or [1] * info.backbone.classes)
         self._class_ends = counts.cumsum() / max(counts.sum(), 1)
-        if self.device.type == "cuda":
-            turn_off_tf32()
 
     @classmethod
     def load(
@@ -67,15 +69,15 @@ class Generator:
             self.sample(range(compiling.REHEARSAL_ROWS), 1)
 
         if compile:
+            compiling.check_has_blocks(self.network, "compile")
             compiling.compile_ahead(rehearse, self.batch_size, self.device)
             self._run_block = compiling.compiled_run_block()
         return self
 
-    @property
+    @functools.cached_property
     def batch_size(self) -> int:
         """Rows in one pass. A CPU is fastest while a layer's activations stay in its cache."""
-        spec = self.info.backbone
-        activations = spec.width * (1 if spec.kind == "mlp" else spec.multipliers[0] * spec.size**2)
+        activations = self.network.footprint().widest
         return int(np.clip((2**26 if self.device.type == "cuda" else 2**20) // activations, 1, 2048))
 
     def denoise(self, x: Tensor, t: Tensor | float, labels: Tensor | Sequence[int] | None = None) -> Tensor:
@@ -94,10 +96,9 @@ class Generator:
             rows = torch.tensor(checked, dtype=torch.int64, device=self.device)
         return self._denoise(x.to(self.device).float(), times.to(self.device).expand(len(x)), rows).to(x.device)
 
+    @without_tf32
     def _denoise(self, x: Tensor, t: Tensor, labels: Tensor | None) -> Tensor:
-        own = None if labels is None else labels[: len(x)]
-        passes = [Pass(self.network, *preconditioners.backbone_inputs(x, t))]
-        return preconditioners.denoised(x, t, paired_forward(passes, own, None, self.precision, self._run_block)[0])
+        return self.denoiser(x, t, None if labels is None else labels[: len(x)], self.precision, self._run_block)
 
     def sample(
         self, seeds: Iterable[int], steps: int | None = None, labels: Label | Iterable[Label] | None = None
@@ -111,6 +112,7 @@ class Generator:
     def requests(
         self, seeds: Iterable[int], steps: int | None = None, labels: Label | Iterable[Label] | None = None
     ) -> list[SampleRequest]:
+        """Checks the arguments of `sample`, and makes a request for each seed."""
         if not isinstance(seeds, Iterable):
             raise TcmError(f"seeds: expected a list of whole numbers, not {seeds!r}")
         numbers = [_whole(seed, "seeds", 0, MAX_SEED) for seed in seeds]
@@ -143,7 +145,7 @@ class Generator:
         return _whole(label, "labels", 0, len(names) - 1)
 
     def draw(self, requests: Sequence[SampleRequest]) -> np.ndarray:
-        """The images of any mix of orders."""
+        """The images of any mix of requests."""
         spec = self.info.backbone
         images = np.empty((len(requests), spec.size, spec.size, spec.channels), np.uint8)
         batches = self._batches(requests)
@@ -156,7 +158,7 @@ class Generator:
     def _batches(self, requests: Sequence[SampleRequest]) -> Iterator[list[int]]:
         longest_first = sorted(range(len(requests)), key=lambda row: -requests[row].steps)
         groups: dict[int, list[int]] = {}
-        for row in longest_first:  # Heun's times depend on the count, so those orders cannot share calls
+        for row in longest_first:  # Heun's times depend on the count, so those requests cannot share calls
             groups.setdefault(requests[row].steps if self.info.is_diffusion else 0, []).append(row)
         for rows in groups.values():
             size = math.ceil(len(rows) / math.ceil(len(rows) / self.batch_size))
@@ -164,18 +166,24 @@ class Generator:
 
     @torch.no_grad()
     def unclipped(self, requests: Sequence[SampleRequest]) -> Tensor:
-        """One batch as floats (N, C, H, W). Orders with more steps come first."""
+        """One batch as floats (N, C, H, W). Requests with more steps come first."""
         noise, labels = self.randomness(requests)
         denoise = functools.partial(self._denoise, labels=labels)
         if self.info.is_diffusion:
-            return samplers.heun_sample(denoise, noise[0], samplers.heun_times(requests[0].steps))
+            return samplers.heun_sample(
+                denoise, noise[0], samplers.heun_times(requests[0].steps, self.denoiser.time_range)
+            )
         counts = [request.steps for request in requests]
-        schedules = {steps: samplers.consistency_times(steps, self.info.mid_time) for steps in set(counts)}
+        schedules = {steps: self.times(steps) for steps in set(counts)}
         times = [
             torch.tensor([schedules[steps][call] for steps in counts[: len(fresh)]], device=self.device)
             for call, fresh in enumerate(noise)
         ]
         return samplers.consistency_sample(denoise, noise, times)
+
+    def times(self, steps: int) -> list[float]:
+        """The time of each of a consistency model's calls."""
+        return samplers.consistency_times(steps, self.info.mid_time, self.denoiser.time_range.highest)
 
     def randomness(self, requests: Sequence[SampleRequest]) -> tuple[list[Tensor], Tensor | None]:
         """The noise for each call, and the labels. Drawn on the host, so that every device gets the same."""

@@ -70,23 +70,25 @@ class Primary(Exact):
 class Delta(Exact):
     """W′x′ = Wx + W′(x′ − x) + (W′ − W)x, with Wx from the primary pass. The last term is a teacher's alone."""
 
-    def __init__(self, leader: Primary, same_weights: bool) -> None:
-        self.leader, self.same_weights = leader, same_weights
+    def __init__(self, primary: Primary, same_weights: bool) -> None:
+        self.primary = primary
+        self.same_weights = same_weights
 
     def product(self, apply: Product, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        dtype = self.leader.dtype
-        lead_x, lead_weight, rounded_x, rounded_weight, lead_result = self.leader.tape.pop(0)
+        dtype = self.primary.dtype
+        first_x, first_weight, rounded_x, rounded_weight, first_result = self.primary.tape.pop(0)
         own_weight = rounded_weight if self.same_weights else weight.to(dtype)
-        change = apply((x - lead_x).to(dtype), own_weight, None).to(x.dtype)
+        change = apply((x - first_x).to(dtype), own_weight, None).to(x.dtype)
         if not self.same_weights:
-            change = change.add_(apply(rounded_x, (weight - lead_weight).to(dtype), None))
-        return _plus_bias(change.add_(lead_result), bias)
+            change = change.add_(apply(rounded_x, (weight - first_weight).to(dtype), None))
+        return _plus_bias(change.add_(first_result), bias)
 
 
 EXACT = Exact()
 
 
 def arithmetic_for(precision: str, passes: int) -> Exact:
+    """The arithmetic of the first of so many passes. A lone pass has no residual to keep."""
     if precision == "float32":
         return EXACT
     if precision == "paired" and passes == 2:

@@ -3,15 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tcm_ray.config.sections import STAGES
 from tcm_ray.evaluation import records
 from tcm_ray.evaluation.records import Row
 from tcm_ray.io import storage
+from tcm_ray.method import objectives
 from tcm_ray.models import model_folder
 from tcm_ray.models.model_folder import ModelInfo
 from tcm_ray.reports.pages import METRIC_TITLES, Figure, Section, chart, write_page
-
-_TITLES = {"pretrain": "Pretraining", "stage1": "Stage 1", "stage2": "Stage 2"}
 
 
 @dataclass(frozen=True)
@@ -32,12 +30,14 @@ class _Stage:
 
 def write_report(run: str) -> None:
     stages = []
-    for name in STAGES:
+    for name in objectives.stages():
         folder = storage.join(run, name)
         if storage.exists(storage.join(folder, records.GENERATOR, model_folder.CONFIG)):
             best = model_folder.read_info(storage.join(folder, records.GENERATOR))
             if best.score:
-                stages.append(_Stage(_TITLES[name], folder, records.read_rows(folder), best, best.score))
+                stages.append(
+                    _Stage(objectives.of_stage(name).title, folder, records.read_rows(folder), best, best.score)
+                )
     consistency = [stage for stage in stages if not stage.best.is_diffusion]
     sections = [
         Section("Results", "Each stage's best generator. Lower scores are better.", list(map(_result, stages))),

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tcm_ray.config.sections import SamplingPrecision
 from tcm_ray.errors import TcmError, UnreachableError
-from tcm_ray.io import storage
 from tcm_ray.models import model_folder
 from tcm_ray.models.generator import Generator
 
@@ -23,8 +22,7 @@ class ServedModel:
         self._reloading = threading.Lock()
 
     def _revision(self) -> tuple[str, ...]:
-        files = (storage.join(self.location, name) for name in (model_folder.CONFIG, model_folder.WEIGHTS))
-        return self.location, *(storage.revision(file) if storage.exists(file) else "" for file in files)
+        return self.location, *model_folder.revision(self.location)
 
     def _load(self) -> Generator:
         # In a thread that ends: each living thread keeps its own OpenMP pool, and a second pool slows the batcher's.

@@ -6,16 +6,17 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tcm_ray.config import settings
-from tcm_ray.config.sections import T_MAX, T_MIN, StageConfig, StageName
-from tcm_ray.config.settings import Layers
+from tcm_ray.config import values
+from tcm_ray.config.config import USUAL_PRESET, Config
+from tcm_ray.config.sections import StageConfig
 from tcm_ray.errors import DivergedError
 from tcm_ray.io import storage
+from tcm_ray.method.times import T_MAX, T_MIN
 from tcm_ray.study import tasks
 from tcm_ray.study.tasks import RunScores, Scoring, generator_of
 
 FOLDER = "study"
-CONTINUATIONS: tuple[StageName, ...] = ("stage1", "stage2")
+CONTINUATIONS: tuple[str, ...] = ("stage1", "stage2")
 _RATE_FACTOR, _RATE_ROUNDS = 3, 3
 _DENOISING_TIMES = (0.2, 0.5, 1, 3)  # in units of t′
 _THIRD_T_PRIME = 4.0
@@ -34,7 +35,7 @@ class Lineage:
 
 @dataclass
 class Study:
-    layers: Layers
+    config: Config
     base: StageConfig  # of stage 2
     widths: Sequence[int]
     seeds: Sequence[int]
@@ -42,7 +43,7 @@ class Study:
     runner: Runner
     metrics: list[str] = field(default_factory=list)  # the first one chooses
     outcomes: dict[StageConfig, RunScores] = field(default_factory=dict)
-    rates: dict[tuple[int, StageName], list[float]] = field(default_factory=dict)  # those tried, by width and stage
+    rates: dict[tuple[int, str], list[float]] = field(default_factory=dict)  # those tried, by width and stage
     ablations: dict[str, StageConfig] = field(default_factory=dict)
     noise_runs: dict[str, StageConfig] = field(default_factory=dict)
     rounding: list[dict[str, float]] = field(default_factory=list)
@@ -58,38 +59,40 @@ class Study:
     def lineages(self, widths: Iterable[int]) -> list[Lineage]:
         return [Lineage(width, seed) for width in widths for seed in self.seeds]
 
-    def trunk(self, lineage: Lineage, stage: StageName) -> StageConfig:
+    def trunk(self, lineage: Lineage, stage: str) -> StageConfig:
         run = storage.join(self.folder, f"width{lineage.width}-seed{lineage.seed}")
         times = tuple(_within_range(share * self.base.t_prime) for share in _DENOISING_TIMES)
-        last = settings.changed(self.base, run=run, width=lineage.width, seed=lineage.seed, dfid_times=times)
+        last = values.changed(self.base, run=run, width=lineage.width, seed=lineage.seed, dfid_times=times)
         if stage == "stage2":
             return last
-        return settings.changed(self.layers.earlier(stage, last), mid_time=last.second_time)
+        return values.changed(self.config.earlier(stage, last), mid_time=last.second_time)
 
-    def branch(self, lineage: Lineage, stage: StageName, **changes: Any) -> StageConfig:
+    def branch(self, lineage: Lineage, stage: str, **changes: Any) -> StageConfig:
         """Stage 2, or more of stage 1 on as many rows. Its folder is named after what differs."""
         start, base = self.trunk(lineage, "stage1"), self.base
         budget = {name: getattr(base, name) for name in ("max_steps", "eval_every", "batch", "learning_rate")}
-        usual = settings.changed(self.trunk(lineage, stage), init=generator_of(start), **budget)
+        usual = values.changed(self.trunk(lineage, stage), init=generator_of(start), **budget)
         changes = {name: value for name, value in changes.items() if getattr(usual, name) != value}
         name = "".join(f"-{key}_{value}" for key, value in sorted(changes.items()))
         if changes.keys() - {"learning_rate"}:
             changes["dfid_times"] = ()
-        return settings.changed(usual, run=f"{usual.run}-branch{name}", **changes)
+        return values.changed(usual, run=f"{usual.run}-branch{name}", **changes)
 
-    def tuned(self, lineage: Lineage, stage: StageName, **changes: Any) -> StageConfig:
+    def tuned(self, lineage: Lineage, stage: str, **changes: Any) -> StageConfig:
         """At the rate that did best on the first seed."""
         return self.branch(lineage, stage, learning_rate=self._best_rate(lineage.width, stage), **changes)
 
-    def trial(self, width: int, stage: StageName, rate: float) -> StageConfig:
+    def trial(self, width: int, stage: str, rate: float) -> StageConfig:
         return self.branch(Lineage(width, self.seeds[0]), stage, learning_rate=rate)
 
-    def _best_rate(self, width: int, stage: StageName) -> float:
+    def _best_rate(self, width: int, stage: str) -> float:
         return min(self.rates[width, stage], key=lambda rate: self.outcomes[self.trial(width, stage, rate)].best)
 
     def _train(self, configs: Iterable[StageConfig]) -> None:
         new = [config for config in dict.fromkeys(configs) if config not in self.outcomes]
-        work = [functools.partial(tasks.train_and_score, c, self.layers.preset_name, self.scoring) for c in new]
+        work = [
+            functools.partial(tasks.train_and_score, c, self.config.preset or USUAL_PRESET, self.scoring) for c in new
+        ]
         self.outcomes.update(zip(new, self.runner(work), strict=True))
 
     def compare(self) -> None:
@@ -129,7 +132,7 @@ class Study:
         runs[f"{other} times"] = varied(time_distribution=other)
         if base.t_prime < _THIRD_T_PRIME and not self.outcomes[usual].failure:
             third = {"init": generator_of(usual), "t_prime": _THIRD_T_PRIME, "mid_time": None, "dfid_times": ()}
-            runs["a third stage, t′ 4"] = settings.changed(usual, run=f"{usual.run}-third", **third)
+            runs["a third stage, t′ 4"] = values.changed(usual, run=f"{usual.run}-third", **third)
             runs["stage 2 for as long as both"] = varied(max_steps=2 * base.max_steps)
         self._train(reversed(runs.values()))  # the longest first
         self.ablations = runs
@@ -139,7 +142,7 @@ class Study:
         (self.rounding,) = self.runner([functools.partial(tasks.rounding, self.tuned(self.first, "stage2"))])
         error = _rounded(statistics.median(row["error"] for row in self.rounding), 1)
 
-        def varied(stage: StageName, **changes: Any) -> StageConfig:
+        def varied(stage: str, **changes: Any) -> StageConfig:
             usual = {"precision": self.base.precision} if self.base.precision in ("auto", "paired") else {}
             return self.tuned(self.first, stage, **_PAPERS_LOSS | usual | changes)
 

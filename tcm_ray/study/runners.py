@@ -9,7 +9,7 @@ import torch
 from tcm_ray.cluster import launch
 from tcm_ray.config.sections import StageConfig
 from tcm_ray.data import manifest
-from tcm_ray.io import storage
+from tcm_ray.io import fences, storage
 from tcm_ray.io.console import say, shown
 from tcm_ray.runtime.distributed import ProcessGroup
 from tcm_ray.runtime.parallel import cores, local_pool
@@ -30,11 +30,12 @@ def in_turn(config: StageConfig, tasks: Sequence[Task]) -> list[Any]:
     return launch.run_distributed(work, config.ray, config.workers, paths, **limits)
 
 
-def _alone(task: Task, threads: int) -> Any:
+def _alone(task: Task, threads: int, guards: dict[str, fences.Guard]) -> Any:
     def emit(event: Event) -> None:
         if isinstance(event, Note) and event.text.startswith("study"):
             say(event.text)
 
+    fences.adopt(guards)
     torch.set_num_threads(threads)
     with shown():
         return task(ProcessGroup.alone(), Events(emit))
@@ -43,7 +44,9 @@ def _alone(task: Task, threads: int) -> Any:
 @contextmanager
 def side_by_side(processes: int) -> Iterator[Runner]:
     def run(tasks: Sequence[Task]) -> list[Any]:
-        jobs = [pool.submit(_alone, task, max(cores() // min(processes, len(tasks)), 1)) for task in tasks]
+        jobs = [
+            pool.submit(_alone, task, max(cores() // min(processes, len(tasks)), 1), fences.current()) for task in tasks
+        ]
         return [job.result() for job in jobs]
 
     with local_pool(processes) as pool:

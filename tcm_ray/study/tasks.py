@@ -16,10 +16,12 @@ from tcm_ray.evaluation.scorer import Scorer
 from tcm_ray.io import storage
 from tcm_ray.io.documents import Document
 from tcm_ray.models import model_folder
+from tcm_ray.models.denoiser import Denoiser
 from tcm_ray.models.generator import Generator
 from tcm_ray.runtime.distributed import ProcessGroup
-from tcm_ray.training import loop, stages
+from tcm_ray.training import checks, loop, run_folder
 from tcm_ray.training.events import Events, Note
+from tcm_ray.training.plan import make_plan
 from tcm_ray.training.residuals import TIMES, residuals
 
 _OUTCOME = "outcome.json"
@@ -60,7 +62,8 @@ class Scoring:
 def train_and_score(
     config: StageConfig, preset: str, scoring: Scoring, group: ProcessGroup, events: Events
 ) -> RunScores:
-    (plan,) = group.on_leader(stages.plan_stages, [config], Shards(config.data or ""))
+    plan = group.on_leader(make_plan, config, Shards(config.data or "").manifest)
+    group.on_leader(checks.check_resumable, plan)
     scorer, location = scoring.scorer(group, events), storage.join(config.folder, _OUTCOME)
     identity = plan.identity() | {"steps": config.max_steps, "samples": scoring.samples}
     identity |= {"mid_time": config.second_time, "extractors": [features.identity for features in scorer.extractors]}
@@ -68,7 +71,7 @@ def train_and_score(
     if stored and stored.identity == json.loads(json.dumps(identity)):
         return stored
     events.emit(Note(f"study: {config.stage} of {storage.name(config.run)}"))
-    group.on_leader(stages.record_settings, config, preset)
+    group.on_leader(run_folder.write_record, plan.config, preset)
     failure, scores = None, {}
     try:
         loop.train([config], group, events)
@@ -87,12 +90,14 @@ def train_and_score(
 
 
 def generator_of(config: StageConfig) -> str:
-    return storage.join(config.folder, records.GENERATOR)
+    return run_folder.generator_of(config.folder)
 
 
 def rounding(config: StageConfig, group: ProcessGroup, events: Events) -> list[dict[str, float]]:
     """For each time, medians of the starting model's residual and of the error that plain bfloat16 adds to it."""
-    network, shards = model_folder.load(config.init or "")[1].to(group.device), Shards(config.data or "")
+    info, backbone = model_folder.load(config.init or "")
+    network = Denoiser(backbone.to(group.device), info.preconditioner)
+    shards = Shards(config.data or "")
     real = shards.rows(0, min(_PROBED_IMAGES, shards.manifest.count))
     exact, rounded = (residuals(config, network, None, real, config.gap_min, way) for way in ("float32", "bfloat16"))
     columns = {

@@ -1,1 +1,1 @@
-"""One loop for every stage: the step, averages and checkpoints."""
+"""One loop for every stage: the step, state and checkpoints, and the run's records and checks."""

@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 
-from tcm_ray.errors import TcmError, UnreachableError
+from tcm_ray.errors import LeaseLostError, TcmError, UnreachableError
 from tcm_ray.io import storage
+from tcm_ray.models import model_folder
 from tcm_ray.training import commits
 from tcm_ray.training.background import Background
 from tcm_ray.training.commits import Commit, Part, Receipt
@@ -44,7 +44,7 @@ class Checkpoints:
         for folder in folders:
             try:
                 step = self._group.each(functools.partial(self._load, folder))[0]
-            except UnreachableError:
+            except (UnreachableError, LeaseLostError):
                 raise
             except TcmError as error:
                 if folder == folders[-1]:
@@ -109,6 +109,11 @@ class Checkpoints:
     def wait(self) -> None:
         self._group.each(self._upload.wait)
 
+    def finish_upload(self) -> None:
+        """Like `wait`, for a worker that may be the only one left. A leader would wait for the others' receipts."""
+        if not self._state.sharded:
+            self._upload.wait()
+
     def _prune(self, newest: str) -> None:
         present = {name.partition("/")[0] for name in storage.list_files(self._root)}
         for name in filter(commits.CHECKPOINT_NAME.fullmatch, present):
@@ -121,7 +126,7 @@ class Checkpoints:
 
 def _write_part(location: str, tensors: dict[str, torch.Tensor]) -> Part:
     with storage.writing(location) as path:
-        save_file(tensors, path)
+        model_folder.save_tensors(path, tensors)
         return Part(checksum=_checksum(path), tensors=tuple(tensors))
 
 

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from tcm_ray.errors import TcmError, UnreachableError
 from tcm_ray.io import storage
 from tcm_ray.io.documents import Document, Record
 
@@ -36,3 +37,15 @@ def committed(stage_folder: str) -> list[str]:
 
 def read(checkpoint: str) -> Commit:
     return Commit.read(storage.join(checkpoint, NAME))
+
+
+def newest(stage_folder: str) -> Commit | None:
+    """The newest commit that can be read. The loop says so where one cannot, and falls back."""
+    for checkpoint in committed(stage_folder):
+        try:
+            return read(checkpoint)
+        except UnreachableError:
+            raise
+        except TcmError:
+            continue
+    return None

@@ -6,7 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tcm_ray.training.losses import RowLosses, Rows
+from tcm_ray.method.objectives.base import Rows
+from tcm_ray.runtime import torch_internals
+from tcm_ray.training.row_losses import RowLosses
 
 
 class _Recording(NamedTuple):
@@ -33,7 +35,7 @@ class GraphCache:
         if key not in self._recordings:
             self._recordings[key] = self._record([tensor.clone() for tensor in inputs], teacher)
         recording = self._recordings[key]
-        torch._foreach_copy_(recording.inputs, inputs)
+        torch_internals.copy_each(recording.inputs, inputs)
         recording.graph.replay()
         return recording.row_losses.clone()
 
@@ -48,5 +50,5 @@ class GraphCache:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, self._memory, self._stream, capture_error_mode="thread_local"):
             row_losses, gradients = run()
-            torch._foreach_add_(self._gradients, gradients)
+            torch_internals.add_each(self._gradients, gradients)
         return _Recording(graph, inputs, row_losses)

@@ -10,6 +10,7 @@ from tcm_ray.evaluation.scorer import CHOOSING_SEEDS, Scorer
 from tcm_ray.io import pictures, storage
 from tcm_ray.models import model_folder
 from tcm_ray.models.generator import Generator
+from tcm_ray.models.model_folder import ModelInfo
 from tcm_ray.training import commits
 from tcm_ray.training.events import Events, Note
 from tcm_ray.training.plan import Plan
@@ -19,6 +20,8 @@ _GRID_IMAGES, _NEAREST_SAMPLES = 64, 8
 
 
 class Evaluator:
+    """Every worker makes the same calls."""
+
     def __init__(self, plan: Plan, stepper: Stepper, shards: Shards, events: Events) -> None:
         self._plan, self._stepper, self._shards, self._events = plan, stepper, shards, events
         self._config, self._group = plan.config, stepper.group
@@ -42,12 +45,30 @@ class Evaluator:
             row["denoising"] = {
                 f"{t:g}": scorer.of_denoising(generator, t, count, CHOOSING_SEEDS) for t in config.dfid_times
             }
-        return row, self._group.on_leader(self._publish, generator, step)
+        wins = self._beats_best(generator.info, step)
+        return row | {"eval_samples": config.eval_samples}, self._group.on_leader(self._publish, generator, step, wins)
+
+    def _beats_best(self, info: ModelInfo, step: int) -> bool:
+        """A best that was scored in another way is scored again, so that like is compared with like."""
+        folder = self._place(commits.FOLDER, "best")
+        best = self._group.on_leader(
+            lambda: model_folder.read_info(folder) if model_folder.holds_model(folder) else None
+        )
+        assert info.score is not None
+        if not best or not best.score or best.score["stage_step"] >= step:
+            return True
+        score = best.score
+        if any(score[name] != info.score[name] for name in ("samples", "extractor")):
+            rival = Generator.load(folder, self._group.device)
+            chosen = {name: score[name] for name in ("stage_step", "average_rate")}
+            score = self._scorer.of_generator(rival, self._config.eval_samples, first_seed=CHOOSING_SEEDS) | chosen
+        if (current := best.changed(score=score, mid_time=info.mid_time)) != best:
+            self._group.on_leader(current.write, storage.join(folder, model_folder.CONFIG))
+        return info.score[self.metric] < score[self.metric]
 
     def _best_average(self, step: int) -> tuple[Generator, dict[str, float]]:
         plan, config, stepper = self._plan, self._config, self._stepper
-        gap = None if plan.info.is_diffusion else stepper.gap(step - 1)
-        info = plan.info.changed(step=plan.first_step + step, gap=gap)
+        info = plan.info.changed(step=plan.first_step + step, gap=stepper.gap(step - 1))
         best, scores = None, dict[str, float]()
         for index, rate in enumerate(config.average_rates):
             generator = Generator(info, stepper.state.averaged_network(index))
@@ -59,7 +80,7 @@ class Evaluator:
         assert best is not None
         return best, scores
 
-    def _publish(self, generator: Generator, step: int) -> tuple[str, ...]:
+    def _publish(self, generator: Generator, step: int, wins: bool) -> tuple[str, ...]:
         """A last step between two scheduled evaluations competes for `generator/` but leaves no trace in the contest,
         so a run that is extended later ends as if it had never stopped."""
         config, info = self._config, generator.info
@@ -70,12 +91,7 @@ class Evaluator:
         for location, content in grids.items():
             storage.write(location, content)
         last, scheduled_best = self._place(records.LAST), self._place(commits.FOLDER, "best")
-        model_folder.save(last, info, generator.network.state_dict())
-        rival = None
-        if storage.exists(storage.join(scheduled_best, model_folder.CONFIG)):
-            rival = model_folder.read_info(scheduled_best).score
-        assert info.score is not None
-        wins = not rival or rival["stage_step"] >= step or info.score[self.metric] < rival.get(self.metric, np.inf)
+        model_folder.save(last, info, generator.network.tensors())
         if wins and step % config.eval_every == 0:
             model_folder.copy(last, scheduled_best)
         model_folder.copy(last if wins else scheduled_best, self._place(records.GENERATOR))

@@ -85,6 +85,9 @@ class Display:
 def stop_on_signals() -> Iterator[threading.Event]:
     """The first Ctrl-C or SIGTERM sets the event, so that the job can save. A second Ctrl-C ends it at once."""
     asked = threading.Event()
+    if threading.current_thread() is not threading.main_thread():  # which alone gets signals
+        yield asked
+        return
 
     def handle(number: int, frame: object) -> None:
         if asked.is_set() and number == signal.SIGINT:

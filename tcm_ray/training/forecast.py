@@ -8,10 +8,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tcm_ray.config.sections import StageConfig
 from tcm_ray.io.console import duration
-from tcm_ray.models import registry
+from tcm_ray.models import building
 from tcm_ray.models.backbone import Backbone
 from tcm_ray.models.spec import BackboneSpec
-from tcm_ray.runtime.hardware import best_device, turn_off_tf32
+from tcm_ray.runtime.hardware import best_device, without_tf32
 from tcm_ray.training import resources
 
 _SHARE_OF_CONVOLUTION_RATE = 0.55
@@ -20,19 +20,21 @@ _CARD_BYTES = 40 * 10**9
 
 
 def forward_operations(network: Backbone) -> int:
-    """Floating-point operations for one image, on a network from `registry.outline`."""
+    """Floating-point operations for one image, on a network from `building.outline`."""
     network.weights_changed()
-    with torch.device("meta"), FlopCounterMode(display=False) as counter:
-        network(torch.empty(1, *network.spec.image_shape), torch.empty(1), torch.empty(1, dtype=torch.int64))
+    x = next(network.parameters()).new_zeros(1, *network.spec.image_shape)
+    with FlopCounterMode(display=False) as counter:
+        network(x, x.new_zeros(1), x.new_zeros(1, dtype=torch.int64))
     return counter.get_total_flops()
 
 
+@without_tf32
 def convolution_rate(device: torch.device, dtype: torch.dtype) -> float:
     """Operations a second in a large 3×3 convolution: the practical peak of this hardware."""
-    turn_off_tf32()
+    random = torch.Generator(device)
     rows = 256 if device.type == "cuda" else 8
     x, weight = (
-        torch.randn(shape, device=device, dtype=dtype).contiguous(memory_format=torch.channels_last)
+        torch.randn(shape, generator=random, device=device, dtype=dtype).contiguous(memory_format=torch.channels_last)
         for shape in ((rows, 256, 32, 32), (256, 256, 3, 3))
     )
     times = []
@@ -44,11 +46,11 @@ def convolution_rate(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def describe(config: StageConfig, spec: BackboneSpec, steps_done: int) -> list[str]:
-    network, device, workers = registry.outline(spec), best_device(), config.workers or 1
+    network, device, workers = building.outline(spec), best_device(), config.workers or 1
     memory = resources.Memory.estimate(config, network, workers)
     precision = resources.choose_precision(config, network, device)
     operations = forward_operations(network)
-    passes = 3 if config.stage == "pretrain" else 4 + config.distill
+    passes = config.objective.passes
     rate = convolution_rate(device, torch.float32 if precision == "float32" else torch.bfloat16)
     step = passes * operations * config.batch / (rate * _SHARE_OF_CONVOLUTION_RATE * workers) + _STEP_OVERHEAD_SECONDS
     steps = max(config.max_steps - steps_done, 0)

@@ -1,6 +1,7 @@
 """Notices a run that has gone wrong, before it is saved over a good checkpoint."""
 
 import math
+import shlex
 from typing import NoReturn
 
 import torch
@@ -36,8 +37,8 @@ class Health:
         step = rows[-1]["step"]
         last_applied = next((row["step"] for row in reversed(rows) if row["loss"] is not None), 0)
         if step - last_applied >= _SKIPS_ALLOWED or (final and not last_applied):
-            advice = "use --precision auto or " if self.config.precision == "float16" else ""
-            self._fail(f"the gradient has not been finite since step {last_applied}", advice)
+            safer = {"precision": "auto"} if self.config.precision == "float16" else {}
+            self._fail(f"the gradient has not been finite since step {last_applied}", **safer)
 
     def check_samples(self, rows: list[Row], size: float, spread: float) -> Row:
         """Returns the figures to log. Stage 1 starts from a blur, so only a spread that was once there can collapse."""
@@ -45,15 +46,20 @@ class Health:
         if not size <= self._size_limit:
             self._fail(f"samples exploded by step {step}, to {size / self._data_size:.3g} times the data's size")
         highest = max([self._first_spread, *(row.get("sample_spread", 0) for row in rows)])
-        if self.config.stage != "pretrain" and highest > _ALIVE and relative < _COLLAPSED:
+        if self.config.objective.sampler == "consistency" and highest > _ALIVE and relative < _COLLAPSED:
             self._fail(f"samples collapsed by step {step}, to {relative:.0%} of the data's spread")
         return {"sample_spread": relative}
 
-    def _fail(self, what: str, advice: str = "") -> NoReturn:
+    def _fail(self, what: str, **safer: str) -> NoReturn:
+        """The advice names this stage's own command, since a later stage's flags would not reach it."""
         config = self.config
-        if config.stage == "stage2":
-            advice += f"raise --w-b (now {config.w_b:g}) or "
+        rate = min(config.learning_rate, config.rate_at(0)) / 3
+        changes = {
+            name: f"{value:.3g}" for name, value in ({"learning_rate": rate} | config.objective.remedies()).items()
+        }
+        flags = [f"--{name.replace('_', '-')} {value}" for name, value in (changes | safer).items()]
+        place = f"--run {shlex.quote(config.run)}" + ("" if config.ray else " --no-ray")
         raise DivergedError(
-            f"{config.stage}: {what}; {advice}lower --learning-rate (now {config.learning_rate:g}), "
-            f"with --restart or a new --run. Earlier checkpoints in {config.folder} are kept"
+            f"{config.stage}: {what}; its earlier checkpoints are kept. Begin it again with `tcm {config.stage} "
+            f"{place} --restart {' '.join(flags)}`; after that, `tcm train {place}` trains any later stages"
         )

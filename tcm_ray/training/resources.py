@@ -10,29 +10,20 @@ from tcm_ray.config.sections import StageConfig
 from tcm_ray.errors import TcmError
 from tcm_ray.models.backbone import Backbone
 from tcm_ray.runtime.distributed import ProcessGroup
+from tcm_ray.runtime.hardware import has_fast_bfloat16
 
 _SHARD_ABOVE_PARAMETERS = 200_000_000
 _CPU_ACTIVATION_BYTES = 1 << 30  # larger passes are no faster on a CPU
 _USABLE_SHARE = 0.85
 _REPLAYED_SHARE = 0.2  # of a card; larger passes keep it busy as they are, and recording takes their memory twice
 _COMPILE_ABOVE_BYTES = 5e13  # of activations over a stage: about ten minutes of an H100, uncompiled
-# Floats held for the backward pass for each element of a block's output, with the target pass beside it.
-_FLOATS_KEPT = {"ddpmpp": 13, "edm2": 14, "mlp": 10}
-_FLOATS_KEPT_RECOMPUTING = 4
-
-
-def has_fast_bfloat16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
 def choose_precision(config: StageConfig, network: Backbone, device: torch.device) -> str:
     """Narrow layers on a CPU spend more on converting than bfloat16 saves."""
     if config.precision != "auto":
         return config.precision
-    spec = network.spec
-    worthwhile = device.type == "cuda" or (spec.kind != "mlp" and spec.width >= 128)
+    worthwhile = device.type == "cuda" or network.is_wide()
     return "paired" if worthwhile and has_fast_bfloat16(device) else "float32"
 
 
@@ -54,12 +45,11 @@ class Memory:
     @classmethod
     def estimate(cls, config: StageConfig, network: Backbone, workers: int) -> "Memory":
         # Weights, gradients, and the kernels that a pass derives from the weights; then any frozen network.
-        whole = 3 + (config.stage == "stage2" or config.distill)
+        whole = 3 + config.objective.keeps_start
         shared = (2 + len(config.average_rates)) / (workers if shards_state(config, network) else 1)
-        outputs = sum(math.prod(block.dropout_shape) for block in network.blocks() if block.dropout_shape)
-        kept = _FLOATS_KEPT_RECOMPUTING if config.recompute else _FLOATS_KEPT[network.spec.kind]
+        kept = network.footprint(config.recompute).kept
         pixels = math.prod(network.spec.image_shape)
-        return cls(round(4 * parameter_count(network) * (whole + shared)), 4 * (kept * outputs + 16 * pixels))
+        return cls(round(4 * parameter_count(network) * (whole + shared)), 4 * (kept + 16 * pixels))
 
     def rows_within(self, capacity: float) -> int:
         return int((capacity * _USABLE_SHARE - self.fixed) // self.per_row)
@@ -85,12 +75,12 @@ def compiles(config: StageConfig, network: Backbone, group: ProcessGroup) -> boo
     if config.compile is not None:
         return config.compile
     activations = Memory.estimate(config, network, group.size).per_row * config.batch * config.max_steps / group.size
-    return group.device.type == "cuda" and activations > _COMPILE_ABOVE_BYTES
+    return group.device.type == "cuda" and network.has_blocks and activations > _COMPILE_ABOVE_BYTES
 
 
 def uses_cuda_graphs(config: StageConfig, network: Backbone, group: ProcessGroup, micro_batch: int) -> bool:
     """Whether passes become CUDA graphs. DDP's hooks and recomputing need Python in the backward pass."""
-    if group.device.type != "cuda" or group.size > 1 or config.recompute:
+    if group.device.type != "cuda" or group.size > 1 or config.recompute or not network.has_blocks:
         return False
     capacity = torch.cuda.get_device_properties(group.device).total_memory
     return Memory.estimate(config, network, 1).per_row * micro_batch < _REPLAYED_SHARE * capacity

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from tcm_ray.config.sections import StageConfig
 from tcm_ray.method import schedules
-from tcm_ray.models import registry
+from tcm_ray.models import building
 from tcm_ray.models.backbone import Backbone
+from tcm_ray.runtime import torch_internals
 from tcm_ray.runtime.distributed import ProcessGroup
 
 _EPSILON = 1e-8
@@ -27,12 +28,25 @@ def owners(sizes: Mapping[str, int], workers: int) -> dict[str, int]:
 
 
 class State:
+    """Also trains an objective's `auxiliary` parameters, which are no part of a generator."""
+
     def __init__(
-        self, config: StageConfig, network: Backbone, group: ProcessGroup, sharded: bool, scaled: bool
+        self,
+        config: StageConfig,
+        network: Backbone,
+        auxiliary: torch.nn.Module | None,
+        group: ProcessGroup,
+        sharded: bool,
+        scaled: bool,
     ) -> None:
-        self.config, self.network, self.group = config, network, group
-        self.sharded, self.scaled = sharded and group.size > 1, scaled
-        self.weights: dict[str, Tensor] = dict(network.named_parameters())
+        self.config = config
+        self.network = network
+        self.group = group
+        self.sharded = sharded and group.size > 1
+        self.scaled = scaled
+        self.weights = network.trainable() | (
+            {} if auxiliary is None else dict(auxiliary.named_parameters("(auxiliary)"))
+        )
         sizes = {name: weight.numel() for name, weight in self.weights.items()}
         self._owners = owners(sizes, group.size) if self.sharded else dict.fromkeys(sizes, group.rank)
         self.own = {name: weight for name, weight in self.weights.items() if self._owners[name] == group.rank}
@@ -50,9 +64,10 @@ class State:
             for layer in self._unit_layers:
                 layer.measure(renormalise=True)
 
-    def learning_rate(self, total_step: int) -> float:
+    def learning_rate(self, step: int, total_step: int) -> float:
+        """At a step of this stage, which is `total_step` from the start of the schedules."""
         config = self.config
-        return schedules.learning_rate(total_step, config.learning_rate, config.decay_from, config.warmup)
+        return schedules.learning_rate(total_step, config.rate_at(step), config.decay_from, config.warmup)
 
     @torch.no_grad()
     def update(self, step: int, total_step: int, keep_gradients: bool) -> Tensor:
@@ -65,13 +80,13 @@ class State:
             layer.project_gradient()
         gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients)
-        norm, overflowed = norm / self.loss_scale, ~norm.isfinite()
+        overflowed = ~norm.isfinite()
+        norm = norm / self.loss_scale
         factor, epsilon = (
             schedules.radam_as_adam(step, config.beta2, _EPSILON) if config.optimizer == "radam" else (1, _EPSILON)
         )
-        self.optimizer.param_groups[0].update(lr=self.learning_rate(total_step) * factor, eps=epsilon)
-        # The two attributes through which torch's GradScaler drives a fused optimizer.
-        vars(self.optimizer).update(found_inf=overflowed.float(), grad_scale=self.loss_scale if self.scaled else None)
+        self.optimizer.param_groups[0].update(lr=self.learning_rate(step, total_step) * factor, eps=epsilon)
+        torch_internals.skip_if(self.optimizer, overflowed, self.loss_scale if self.scaled else None)
         self.optimizer.step()
         if self.scaled:
             self.loss_scale.mul_(torch.where(overflowed, 0.5, _SCALE_GROWTH))
@@ -80,11 +95,12 @@ class State:
         for average, rate in zip(self.averages, config.average_rates, strict=True):
             decay = schedules.power_average_decay(total_step, rate) if config.average == "power" else rate
             if self.own:
-                torch._foreach_lerp_(list(average.values()), list(self.own.values()), 1 - decay)
+                torch_internals.lerp_each(list(average.values()), list(self.own.values()), 1 - decay)
         if keep_gradients:
-            torch._foreach_zero_(gradients)
+            torch_internals.zero_each(gradients)
         else:
-            self.network.zero_grad()
+            for weight in self.weights.values():
+                weight.grad = None
         return norm
 
     def _share(self, tensors: Mapping[str, Tensor]) -> None:
@@ -102,7 +118,8 @@ class State:
             name: average[name].clone() if name in average else torch.empty_like(w) for name, w in self.weights.items()
         }
         self._share(tensors)
-        return registry.from_tensors(self.network.spec, self.network.state_dict() | tensors, "the weight average")
+        averaged = {name: tensors.get(name, own) for name, own in self.network.tensors().items()}
+        return building.from_tensors(self.network.spec, averaged, "the weight average")
 
     def named(self, weights: Iterable[str]) -> dict[str, dict[str, Tensor]]:
         """The live tensors under their names in a checkpoint: these weights, and this member's share of the rest."""

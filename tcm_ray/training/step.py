@@ -11,16 +11,19 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tcm_ray.config.sections import StageConfig
 from tcm_ray.data.loader import Batch
-from tcm_ray.method import schedules
+from tcm_ray.method.objectives.base import Rows
 from tcm_ray.method.preconditioners import from_pixels
 from tcm_ray.models import compiling
 from tcm_ray.models.backbone import Backbone, RunBlock
+from tcm_ray.models.denoiser import Denoiser
+from tcm_ray.models.rehearsal import rehearse
+from tcm_ray.models.spec import RegisteredSpec
 from tcm_ray.runtime.distributed import ProcessGroup
-from tcm_ray.runtime.hardware import keep_freed_memory, turn_off_tf32
+from tcm_ray.runtime.hardware import keep_freed_memory, without_tf32
 from tcm_ray.training import resources
 from tcm_ray.training.cuda_graphs import GraphCache
 from tcm_ray.training.draws import Draws, draw
-from tcm_ray.training.losses import RowLosses, Rows
+from tcm_ray.training.row_losses import RowLosses
 from tcm_ray.training.state import State
 
 _GPU_ROW_UNIT = 8  # each new shape costs cuDNN a search, and a CUDA graph a recording
@@ -37,26 +40,33 @@ class StepResult(NamedTuple):
 
 
 class Stepper:
-    """`first_step` and `first_gap` are where the starting model's schedules stood."""
+    """Makes a stage's updates. `first_step` and `first_gap` are where the starting model's schedules stood."""
 
+    @without_tf32
     def __init__(
         self,
         config: StageConfig,
-        student: Backbone,
-        frozen: Backbone | None,
+        denoiser: Denoiser,
+        frozen: Denoiser | None,
         group: ProcessGroup,
         first_step: int = 0,
         first_gap: float = 1.0,
     ) -> None:
-        turn_off_tf32()
         keep_freed_memory()
-        self.config, self.group, self.first_step, self.first_gap = config, group, first_step, first_gap
+        self.config = config
+        self.group = group
+        self.first_step = first_step
+        self.first_gap = first_gap
+        student = denoiser.backbone
         self.precision = resources.choose_precision(config, student, group.device)
+        _make_trainable(config, student, self.precision)
         self.micro_batch = resources.choose_micro_batch(config, student, group.device, group.size)
-        student = student.to(group.device)
-        frozen = frozen.to(group.device).fold() if frozen else None
-        self.state = State(config, student, group, resources.shards_state(config, student), self.precision == "float16")
-        self.losses = RowLosses(config, student, frozen, self.precision)
+        if frozen:
+            frozen.to(group.device).backbone.fold()
+        self.losses = RowLosses(config, denoiser.to(group.device), frozen, self.precision)
+        self.objective = self.losses.objective
+        sharded = resources.shards_state(config, student)
+        self.state = State(config, student, self.losses.auxiliary, group, sharded, self.precision == "float16")
         self._noise = torch.Generator(group.device)
         self._row_unit = _GPU_ROW_UNIT if group.device.type == "cuda" and self.micro_batch >= _GPU_ROW_UNIT else 1
         if resources.compiles(config, student, group):
@@ -71,34 +81,41 @@ class Stepper:
             )
 
     def _compile(self) -> None:
-        config, places = self.config, np.zeros(compiling.REHEARSAL_ROWS, np.int64)
-        channels, *sides = self.losses.student.spec.image_shape
+        places = np.zeros(compiling.REHEARSAL_ROWS, np.int64)
+        channels, *sides = self.state.network.spec.image_shape
         batch = Batch(places, np.zeros((len(places), *sides, channels), np.uint8), places)
-        rows = self.rows(batch, draw(config, 0, config.gap_min, places), places)
+        rows = self.rows(batch, self.draw(0, places), places)
+        targets = set(self.draw(0, np.arange(self.config.batch)).teacher.tolist()) | {False}
 
-        def rehearse(run_block: RunBlock) -> None:
+        def run_once(run_block: RunBlock) -> None:
             self.losses.run_block = run_block
-            for teacher in (False, True)[: 1 + (config.stage == "stage2")]:
-                self.losses(rows, teacher)
+            with torch.enable_grad():
+                for teacher in sorted(targets):
+                    self.losses(rows, teacher)
 
-        if self.group.size == 1:  # the members of a larger process group have the cores' use between them
-            compiling.compile_ahead(rehearse, self.micro_batch, self.group.device)
+        if self.group.size == 1:  # several workers have the cores' use between them
+            compiling.compile_ahead(run_once, self.micro_batch, self.group.device)
         self.losses.run_block = compiling.compiled_run_block()
 
-    def gap(self, step: int) -> float:
-        config = self.config
-        scheduled = schedules.gap(self.first_step + step, config.gap_base, config.gap_period, config.gap_min)
-        return max(min(scheduled, self.first_gap), config.gap_min)
+    def gap(self, step: int) -> float | None:
+        return self.objective.gap(self.first_step + step, self.first_gap)
 
+    def draw(self, step: int, rows: np.ndarray) -> Draws:
+        span = self.losses.student.time_range
+        return draw(self.objective, self.config.seed, self.first_step + step, self.gap(step), span, rows)
+
+    @without_tf32
+    @torch.enable_grad()
     def __call__(self, step: int, batch: Batch) -> StepResult:
         """Makes the stage's update number `step`, counted from zero."""
         idle = len(batch.rows) == 0
         if idle:  # DDP needs a pass from everyone
             images = np.zeros((1, *batch.images.shape[1:]), np.uint8)
             batch = Batch(np.zeros(1, np.int64), images, np.zeros(1, np.int64))
-        draws = draw(self.config, self.first_step + step, self.gap(step), batch.rows)
+        draws = self.draw(step, batch.rows)
         order, parts = micro_batches(draws.teacher, self.micro_batch, self._row_unit)
-        rows, (_, real) = self.rows(batch, draws, order), np.unique(order, return_index=True)
+        rows = self.rows(batch, draws, order)
+        real = np.unique(order, return_index=True)[1]
         weights = np.zeros(len(order), np.float32)
         weights[real] = draws.weights * (0 if idle else self.group.size)  # DDP averages over workers, not rows
         scaled = self._on_device(weights) * self.state.loss_scale
@@ -126,6 +143,15 @@ class Stepper:
     def _on_device(self, array: np.ndarray) -> Tensor:
         tensor, device = torch.from_numpy(array), self.group.device
         return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def _make_trainable(config: StageConfig, student: Backbone, precision: str) -> None:
+    for setting in ("compile", "recompute"):
+        if getattr(config, setting):
+            compiling.check_has_blocks(student, setting)
+    if isinstance(student.spec, RegisteredSpec):
+        for name in rehearse(student.spec, config.dropout, config.dropout_up_to, precision):
+            student.tensors()[name].requires_grad_(False)  # DDP would wait for its gradient for ever
 
 
 def micro_batches(teacher: np.ndarray, limit: int, unit: int = 1) -> tuple[np.ndarray, list[tuple[slice, bool]]]:

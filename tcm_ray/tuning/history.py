@@ -10,7 +10,9 @@ from tcm_ray.io import storage
 from tcm_ray.io.documents import Document, Record
 from tcm_ray.tuning.space import Point
 
-FOLDER, NAME = "sweep", "sweep.json"
+FOLDER = "sweep"
+NAME = "sweep.json"
+STAGE = "stage2"  # whose settings are swept
 
 
 class Trial(Record):

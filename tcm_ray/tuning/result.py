@@ -6,16 +6,17 @@ import io
 import math
 from typing import Any
 
-from tcm_ray.config import settings
+from tcm_ray.config import values
 from tcm_ray.config.sections import StageConfig
 from tcm_ray.errors import DivergedError
 from tcm_ray.evaluation import records
 from tcm_ray.io import storage
 from tcm_ray.models import model_folder
 from tcm_ray.reports.pages import METRIC_TITLES, Section, chart, write_page
-from tcm_ray.tuning.history import SweepRecord, Trial, TrialHistory
+from tcm_ray.tuning.history import STAGE, SweepRecord, Trial, TrialHistory
 from tcm_ray.tuning.space import Range, applied
 
+BEST = "best"
 FRESH_SEEDS = 2 * 10**9
 _FINALISTS = 3
 _COLOURS = {"finished": "C0", "stopped": "0.6", "diverged": "C3", "running": "C1"}
@@ -30,15 +31,15 @@ def finalists(record: SweepRecord) -> list[int]:
 
 
 def trial_generator(history: TrialHistory, number: int) -> str:
-    return storage.join(history.trial_run(number), "stage2", records.GENERATOR)
+    return storage.join(history.trial_run(number), STAGE, records.GENERATOR)
 
 
 def publish(history: TrialHistory, base: StageConfig, ranges: dict[str, Range], preset: str) -> Trial:
     record = history.record
     winner = record.trials[min(record.rescored, key=record.rescored.__getitem__)]
-    best = storage.join(history.folder, "best")
+    best = storage.join(history.folder, BEST)
     model_folder.copy(trial_generator(history, winner.number), storage.join(best, records.GENERATOR))
-    storage.write(storage.join(best, "config.yaml"), settings.to_yaml(applied(base, winner.point, run=best), preset))
+    storage.write(storage.join(best, "config.yaml"), values.to_yaml(applied(base, winner.point, run=best), preset))
     rows = [_row(record, trial, winner) for trial in record.trials]
     text = io.StringIO()
     table = csv.DictWriter(text, list(rows[0]))

@@ -7,16 +7,17 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
-from tcm_ray.config import settings
-from tcm_ray.config.sections import T_MAX, T_MIN, StageConfig, StageSettings, field_names
+from tcm_ray.config.sections import SpanSection, StageConfig, StageSettings, field_names
+from tcm_ray.config.values import changed, typed, validated
 from tcm_ray.errors import TcmError, unknown
 from tcm_ray.io.documents import Record
+from tcm_ray.method.times import T_MAX, T_MIN
 
 Method = Literal["optuna", "random", "grid"]
 Point = dict[str, Any]
 
 MAX_TRIALS = 1000
-SWEEPABLE = field_names(StageSettings) - {"init", "init_step", "max_steps", "eval_every", "distill"}
+SWEEPABLE = field_names(StageSettings) - field_names(SpanSection) - {"distill", "earlier_rates"}
 _GRID_POINTS = 3
 _RANDOM_TRIALS_FIRST = 5
 
@@ -61,9 +62,7 @@ def parse_ranges(texts: Iterable[str], base: StageConfig) -> dict[str, Range]:
         words = [word.strip() for word in re.split(r"\.\.+" if interval else ",", listed)]
         if not all(words) or (interval and len(words) != 2):
             raise TcmError(f"{text!r}: a range is NAME=LOW..HIGH or NAME=A,B,C")
-        values = [
-            value_of(settings.validated(vars(base) | {name: settings.as_typed(name, word)}), name) for word in words
-        ]
+        values = [value_of(validated(vars(base) | typed({name: word})), name) for word in words]
         if interval and not (all(isinstance(value, int | float) for value in values) and values[0] < values[1]):
             raise TcmError(f"{text!r}: an interval runs from a lower number to a higher one")
         ranges[name] = Range(values=tuple(dict.fromkeys(values)), interval=interval)
@@ -81,7 +80,7 @@ def applied(base: StageConfig, point: Point, **others: Any) -> StageConfig:
     """A trial's config. Its mid time keeps its ratio to t′."""
     follows = {"mid_time": None, "mid_ratio": base.second_time / base.t_prime}
     values = {name: (value,) if isinstance(getattr(base, name), tuple) else value for name, value in point.items()}
-    return settings.changed(base, **follows | values | others)
+    return changed(base, **follows | values | others)
 
 
 def _product(axes: dict[str, list[Any]]) -> list[Point]:

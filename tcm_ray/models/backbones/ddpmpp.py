@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tcm_ray.models.backbone import Block, Context
 from tcm_ray.models.backbones import layers
 from tcm_ray.models.backbones.layers import GroupNorm, Layer
 from tcm_ray.models.backbones.unet import Place, ResidualBlock, UNet
-from tcm_ray.models.spec import BackboneSpec
+from tcm_ray.models.blocks import Block, Context
+from tcm_ray.models.spec import BuiltInSpec
 
 _NEARLY_ZERO = 1e-5
 
@@ -70,7 +70,11 @@ class _Head(Block):
 
 
 class DDPMPlusPlus(UNet):
-    def __init__(self, spec: BackboneSpec) -> None:
+    """The U-Net of Song et al., as EDM has it."""
+
+    floats_kept = 13
+
+    def __init__(self, spec: BuiltInSpec) -> None:
         super().__init__(spec)
         embedding = 4 * spec.width
         self.map_label = Layer(spec.classes, spec.width) if spec.classes else None

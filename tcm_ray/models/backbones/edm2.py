@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tcm_ray.models.backbone import Block, Context
 from tcm_ray.models.backbones import layers
 from tcm_ray.models.backbones.layers import UnitLayer
 from tcm_ray.models.backbones.unet import Place, ResidualBlock, UNet
-from tcm_ray.models.spec import BackboneSpec
+from tcm_ray.models.blocks import Block, Context
+from tcm_ray.models.spec import BuiltInSpec
 
 
 def _act(v: Tensor) -> Tensor:
@@ -101,7 +101,11 @@ class _Head(Block):
 
 
 class EDM2(UNet):
-    def __init__(self, spec: BackboneSpec) -> None:
+    """The magnitude-preserving U-Net of Karras et al."""
+
+    floats_kept = 14
+
+    def __init__(self, spec: BuiltInSpec) -> None:
         super().__init__(spec)
         first, embedding = spec.width * spec.multipliers[0], spec.width * max(spec.multipliers)
         self.emb_fourier = _Fourier(first)

@@ -5,10 +5,10 @@ import math
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tcm_ray.models.backbone import Backbone, Block, Context
 from tcm_ray.models.backbones import layers
 from tcm_ray.models.backbones.layers import Layer
-from tcm_ray.models.spec import BackboneSpec
+from tcm_ray.models.blocks import Block, BlockBackbone, Context
+from tcm_ray.models.spec import BuiltInSpec
 
 _EMBEDDING = 64
 
@@ -46,8 +46,12 @@ class _Head(Block):
         return self.linear(x, context.arithmetic).unflatten(1, self.shape)
 
 
-class MLP(Backbone):
-    def __init__(self, spec: BackboneSpec) -> None:
+class MLP(BlockBackbone):
+    """Residual blocks of two linear layers."""
+
+    floats_kept = 10
+
+    def __init__(self, spec: BuiltInSpec) -> None:
         super().__init__(spec)
         self.map_label = Layer(spec.classes, _EMBEDDING) if spec.classes else None
         self.map_layer = Layer(_EMBEDDING, _EMBEDDING)
@@ -59,6 +63,9 @@ class MLP(Backbone):
         if self.map_label is not None and labels is not None:
             embedding = embedding + self.map_label(layers.class_vectors(labels, self.spec.classes, embedding))
         return F.silu(self.map_layer(embedding))
+
+    def is_wide(self) -> bool:
+        return False
 
     def blocks(self) -> list[Block]:
         return list(self.row)  # type: ignore[arg-type]

@@ -6,8 +6,8 @@ from typing import Literal
 
 from torch import nn
 
-from tcm_ray.models.backbone import Backbone, Block
-from tcm_ray.models.spec import BackboneSpec
+from tcm_ray.models.blocks import Block, BlockBackbone
+from tcm_ray.models.spec import BuiltInSpec
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,8 @@ class ResidualBlock(Block):
         self.dropout_shape = (place.outputs, place.resolution, place.resolution)
 
 
-class UNet(Backbone):
-    def __init__(self, spec: BackboneSpec) -> None:
+class UNet(BlockBackbone):
+    def __init__(self, spec: BuiltInSpec) -> None:
         super().__init__(spec)
         self.enc, self.dec = nn.ModuleDict(), nn.ModuleDict()
 

@@ -8,11 +8,14 @@ from typing import Any, BinaryIO
 import torch
 
 from tcm_ray.errors import TcmError
-from tcm_ray.io import pickles
-from tcm_ray.models import registry
+from tcm_ray.io import pickles, storage
+from tcm_ray.models import building
 from tcm_ray.models.backbone import Backbone
-from tcm_ray.models.spec import BackboneSpec
+from tcm_ray.models.model_folder import ModelInfo
+from tcm_ray.models.spec import BuiltInSpec
 
+LICENCE = "CC-BY-NC-SA-4.0"
+_IMAGENET_MID_TIME = 1.526
 _WRAPPERS = ("EDMPrecond", "Precond", "ECMPrecond")
 _UNETS = ("SongUNet", "UNet", "EDM2UNet")
 # Settings that change a network without changing its tensors, with the values that ours implement.
@@ -47,6 +50,27 @@ def our_name(published_name: str) -> str:
     for pattern, replacement in _RENAMED:
         published_name = re.sub(pattern, replacement, published_name)
     return published_name
+
+
+def read_model(location: str) -> tuple[ModelInfo, Backbone]:
+    """Reads a checkpoint of EDM, EDM2, ECT or TCM."""
+    with storage.reading(location) as path, open(path, "rb") as file:
+        found = read(file, location)
+        digest = storage.sha256(path)
+    spec = found.network.spec
+    papers_mid_time = _IMAGENET_MID_TIME if spec.kind == "edm2" else 1.0
+    info = ModelInfo.checked(
+        location,
+        stage=found.stage,
+        backbone=spec,
+        t_prime=found.t_prime,
+        mid_time=max(papers_mid_time, found.t_prime or 0),
+        class_names=tuple(map(str, range(spec.classes))),
+        gap=found.gap,
+        licence=LICENCE,
+        lineage=({"stage": found.stage, "imported": storage.name(location), "sha256": digest},),
+    )
+    return info, found.network
 
 
 def read(file: BinaryIO, name: str) -> Published:
@@ -109,7 +133,7 @@ def _network(published: Mapping[str, torch.Tensor], head_channels: int | None, n
     first = f"enc.{sizes[0]}x{sizes[0]}"
     width = len(tensors[f"{first}_conv.conv.weight"])
     labels = tensors.get("emb_label.weight" if is_edm2 else "map_label.weight")
-    spec = BackboneSpec.checked(
+    spec = BuiltInSpec.checked(
         name,
         kind="edm2" if is_edm2 else "ddpmpp",
         size=sizes[0],
@@ -121,4 +145,4 @@ def _network(published: Mapping[str, torch.Tensor], head_channels: int | None, n
         attention=tuple(size for size in sizes if f"enc.{size}x{size}_block0.{qkv}.weight" in tensors),
         head_channels=head_channels if is_edm2 and head_channels else 64,
     )
-    return registry.from_tensors(spec, tensors, name)
+    return building.from_tensors(spec, tensors, name)
