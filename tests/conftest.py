@@ -99,6 +99,12 @@ def resnet_weights(tmp_path_factory):
 
 
 @pytest.fixture
+def no_reports(monkeypatch):
+    """For tests that train many times, where drawing the charts would take most of the time."""
+    monkeypatch.setattr("tcm_ray.cluster.launch.write_report", lambda run: None)
+
+
+@pytest.fixture
 def tcm(capsys):
     """Runs a command in this process, and returns what it printed."""
     return support.Command(capsys)

@@ -15,12 +15,14 @@ import pytest
 import torch
 from PIL import Image
 
+from tcm_ray import Config
 from tcm_ray.benchmarks.plain import lively
 from tcm_ray.cli import main, train
 from tcm_ray.config import values
 from tcm_ray.config.sections import StageConfig
 from tcm_ray.data.pixels import Recipe
 from tcm_ray.data.prepare import prepare
+from tcm_ray.io import storage
 from tcm_ray.method.times import TimeRange
 from tcm_ray.models import model_folder
 from tcm_ray.models.denoiser import Denoiser
@@ -65,6 +67,18 @@ def config_of(stage, **changes):
     return values.changed(StageConfig(stage=stage), **changes)
 
 
+def brief(shards, run, **changes):
+    """A config whose three stages take a second or two."""
+    usual = {"ray": False, "max_steps": 3, "batch": 8, "eval_samples": 4, "dfid_times": [], "warmup": 0}
+    shape = {} if "backbone" in changes or "init" in changes else {"width": 8, "blocks": 1}
+    return Config.from_preset("digits", **{"data": shards, "run": run} | usual | shape | changes)
+
+
+def contents(folder):
+    """Every file below a local or remote folder, by name."""
+    return {name: storage.read(f"{folder}/{name}") for name in storage.list_files(str(folder))}
+
+
 def edm(backbone):
     return Denoiser(backbone, EDMSpec())
 
@@ -89,7 +103,7 @@ def quick(shards, run, init, steps=6, batch=10):
 
 def weights_of(folder):
     tensors = model_folder.read_tensors(f"{folder}/model.safetensors")
-    return torch.cat([tensors[name].flatten() for name in sorted(tensors)])
+    return torch.cat([tensors[name].flatten().nan_to_num(neginf=0) for name in sorted(tensors)])
 
 
 def departure(folder, expected, start):

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from itertools import pairwise
 
 import pytest
 import yaml
@@ -85,6 +86,20 @@ def test_yaml_as_people_save_it(saved, tmp_path, monkeypatch):
         ("stage2:\n  rhoo: 1", "did you mean rho"),
         ("rho: 0.2\nrho: 0.3", "given twice"),
         ("rho: 0,25", "rho: Input should be a valid number"),
+        ("max_steps: 10.000", "two ways"),
+        ("stage1: {batch: '1,024'}", "two ways"),
+        ("average_rates: 16,97", "16.97 or [16, 97]"),
+        ("dfid_times: 0,3 1", "0.3 or"),
+        ("wandb: true", "name of a project"),
+        ("run: s3:/bucket/run", "s3:// URI"),
+        ("run: $NO_SUCH_VARIABLE/runs", "NO_SUCH_VARIABLE is not set"),
+        ("feature_weights: a.pth", "--features as well"),
+        ("stage1: {workers: 2}", "same for stages"),
+        ("stage1: {<<: 3}", "<< must name a mapping"),
+        (
+            "a: &a [1]\n" + "".join(f"{b}: &{b} [*{a}, *{a}, *{a}, *{a}]\n" for a, b in pairwise("abcdefghijklmnopq")),
+            "limit",
+        ),
         ("- a\n- b", "`setting: value` lines"),
         ("stage2:\n\trho: 0.2", "line 2"),
         ("rho: !!python/object/apply:os.getpid []", "rho"),
@@ -93,7 +108,8 @@ def test_yaml_as_people_save_it(saved, tmp_path, monkeypatch):
     ],
     ids=lambda value: value[:20],
 )
-def test_bad_yaml_names_its_cause(text, cause, tcm, tmp_path):
+def test_bad_yaml_names_its_cause(text, cause, tcm, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "run.yaml").write_text(text)
     assert cause in tcm.refuses("stage2", "--config", tmp_path / "run.yaml")
 
@@ -104,6 +120,29 @@ def test_a_written_config_reads_back_the_same(name, stage, tmp_path):
     config = resolved("--preset", name, stage=stage)[1]
     (tmp_path / "run.yaml").write_bytes(to_yaml(config, name))
     assert resolved("--config", tmp_path / "run.yaml", stage=stage)[1] == config
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "value"),
+    [
+        ("wandb: false", "wandb", None),
+        ("wandb: Off", "wandb", None),
+        ("run: $TCM_TEST/runs", "run", "/somewhere/runs"),
+        ("data: ${TCM_TEST}/{0..9}.tar", "data", "/somewhere/{0..9}.tar"),
+        ("dfid_times: 0.3,1,3", "dfid_times", (0.3, 1, 3)),
+        ("dfid_times: 1, 3", "dfid_times", (1, 3)),
+        ("multipliers: 1,2", "multipliers", (1, 2)),
+        ("stage1: &a {batch: 16, rho: 0.5}\nstage2: {rho: 0.3, <<: *a}", "rho", 0.3),
+        ("a: &a {batch: 16}\nb: &b {batch: 32}\nstage2: {<<: [*a, *b]}", "batch", 16),
+        ("common: &a {batch: 16}\nstage2: *a", "batch", 16),
+        ("backbone_arguments: {depth: 3, act: silu}", "backbone_arguments", '{"act": "silu", "depth": 3}'),
+    ],
+)
+def test_values_as_people_type_them(text, name, value, tmp_path, monkeypatch):
+    monkeypatch.setenv("TCM_TEST", "/somewhere")
+    (tmp_path / "run.yaml").write_text(text)
+    assert getattr(resolved("--config", tmp_path / "run.yaml")[1], name) == value
+    assert resolved("--wandb", "false")[1].wandb is None
 
 
 def test_dry_run_prints_a_config_and_changes_nothing(tcm, tmp_path, monkeypatch):

@@ -270,7 +270,9 @@ def write(location: str, content: bytes, guard: Guard | None = None) -> None:
 
 
 def remove(location: str, guard: Guard | None = None) -> None:
+    def delete(target: str, IfNoneMatch: str | None = None, **condition: str) -> None:
+        if not IfNoneMatch:  # which means that it is not there
+            client().delete_object(**_address(target), **condition)
+
     for target in [*(f"{location}/{name}" for name in list_files(location)), location]:
-        if guard:
-            guard()
-        _patiently(target, functools.partial(client().delete_object, **_address(target)))
+        _guarded(target, guard, functools.partial(delete, target))

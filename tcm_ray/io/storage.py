@@ -186,7 +186,8 @@ def writing(location: str, durable: bool = True) -> Iterator[str]:
         return
     target = Path(location)
     partial = target.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}")
-    fences.check(location)
+    if not target.parent.exists():
+        fences.check(location)
     with _local_errors(location):
         target.parent.mkdir(parents=True, exist_ok=True)
         partial.touch()
@@ -201,6 +202,9 @@ def writing(location: str, durable: bool = True) -> Iterator[str]:
                 with open(partial, "rb") as file:
                     os.fsync(file.fileno())
             partial.replace(target)  # fails if the job was paused just now, and its successor has removed the file
+    except MissingError:
+        fences.check(location)
+        raise
     finally:
         partial.unlink(missing_ok=True)
 
@@ -234,18 +238,32 @@ def remove(location: str) -> None:
     if is_remote(location):
         s3.remove(location, fences.guard(location))
         return
-    fences.check(location)
-    if os.path.isdir(location) and not os.path.islink(location):
-        shutil.rmtree(location)
-    else:
-        Path(location).unlink(missing_ok=True)
+    if not os.path.lexists(location):
+        return
+    # By way of a folder that a successor would remove, so that a job which is paused after the check cannot go on.
+    discarded = Path(location).with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}")
+    try:
+        discarded.mkdir()
+    except OSError:  # a full disk, which removing something is the way out of
+        fences.check(location)
+        shutil.rmtree(location) if os.path.isdir(location) and not os.path.islink(location) else os.unlink(location)
+        return
+    try:
+        fences.check(location)
+        with _local_errors(location):
+            os.rename(location, discarded / "removed")
+    except MissingError:
+        fences.check(location)
+    finally:
+        shutil.rmtree(discarded, ignore_errors=True)
 
 
 def remove_partial_files(folder: str) -> None:
-    """Removes what another job had begun to write below a local folder."""
-    for file in () if is_remote(folder) else list_files(folder):
-        if name(file).startswith(PARTIAL):
-            Path(folder, file).unlink(missing_ok=True)
+    """Removes what another job had begun to write or remove below a local folder."""
+    for parent, folders, files in os.walk(folder):
+        for partial in (os.path.join(parent, name) for name in folders + files if name.startswith(PARTIAL)):
+            shutil.rmtree(partial, ignore_errors=True)
+            Path(partial).unlink(missing_ok=True)
 
 
 @contextmanager

@@ -26,7 +26,7 @@ class Footprint(NamedTuple):
     """What one row costs, in floats."""
 
     kept: int  # for the backward pass, with the target's pass beside it
-    widest: int  # in one layer's output
+    layer: int  # in the output of one of the larger layers
 
 
 class Backbone(nn.Module):

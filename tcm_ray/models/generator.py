@@ -77,7 +77,7 @@ class Generator:
     @functools.cached_property
     def batch_size(self) -> int:
         """Rows in one pass. A CPU is fastest while a layer's activations stay in its cache."""
-        activations = self.network.footprint().widest
+        activations = self.network.footprint().layer
         return int(np.clip((2**26 if self.device.type == "cuda" else 2**20) // activations, 1, 2048))
 
     def denoise(self, x: Tensor, t: Tensor | float, labels: Tensor | Sequence[int] | None = None) -> Tensor:

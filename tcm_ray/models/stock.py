@@ -105,7 +105,8 @@ class StockBackbone(Backbone):
                 for layer in leaves:
                     hooks.enter_context(layer.register_forward_hook(lambda _, __, out: sizes.append(_elements(out))))
                 self(x, x.new_zeros(1), x.new_zeros(1, dtype=torch.int64))
-            self._footprint = Footprint(_FLOATS_KEPT * sum(sizes), max(*sizes, x.numel()))
+            usual = sum(size**2 for size in sizes) // max(sum(sizes), 1)
+            self._footprint = Footprint(_FLOATS_KEPT * sum(sizes), max(usual, x.numel()))
         return self._footprint
 
     def is_wide(self) -> bool:

@@ -53,7 +53,11 @@ class StockMode(TorchFunctionMode):
         if func is F.multi_head_attention_forward and torch_internals.redispatch:
             with self:
                 return torch_internals.redispatch(func, types, args, kwargs)
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if (func is F.batch_norm or func is F.instance_norm) and result.requires_grad:
+            # For a lone row, torch 2.16's CPU kernel misreads a gradient whose channels come last.
+            result.register_hook(Tensor.contiguous)
+        return result
 
     def _product(
         self, func: Callable[..., Tensor], input: Tensor, weight: Tensor, bias: Any = None, *rest: Any, **named: Any
