@@ -1,114 +1,177 @@
-"""The first half of `prepare`: every image decoded once, into a scratch file."""
+"""Fetches and decodes the images that a layout chose, in tasks for a pool."""
 
-import os
-from collections import deque
+import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import IO
+from typing import NamedTuple
 
 import numpy as np
 
-from tcm_ray.data import pixels
-from tcm_ray.data.arrays import MAX_FILE_BYTES
-from tcm_ray.data.scan_report import Content, Entry, Found, ScanReport
+from tcm_ray.data import levels, pixels, sources
+from tcm_ray.data.levels import Extent
+from tcm_ray.data.listing import Choices, Entry, File, Listing
+from tcm_ray.data.pixels import Recipe
+from tcm_ray.data.scan import Scanner
 from tcm_ray.errors import MissingError, TcmError, UnreachableError
 from tcm_ray.io import storage
-from tcm_ray.io.console import progress
-from tcm_ray.runtime.parallel import Pool
 
-_TASK_BYTES, _TASK_IMAGES = 8 << 20, 512
-_REMOTE_FILE_BYTES = 256 << 10  # a guess that keeps tasks short
-_REMOTE_READERS = 16
+_TASK_BYTES = 8 << 20
+_TASK_IMAGES = 512
+_GAP_BYTES = 256 << 10  # reading past this much costs less than another request
 
 
-class Spool:
-    """Decoded images on disk, in the order found. Grey ones are stored as RGB, until all have been seen."""
+class Span(NamedTuple):
+    """Bytes that whoever decodes them reads from storage."""
 
-    def __init__(self, file: IO[bytes], size: int) -> None:
-        self.file, self.size = file, size
-        self.entries: list[Entry] = []
-        self.coloured = False
-
-    def read(self, rows: Iterable[int], channels: int) -> np.ndarray:
-        length = 3 * self.size**2
-        content = b"".join(os.pread(self.file.fileno(), length, row * length) for row in rows)
-        images = np.frombuffer(content, np.uint8).reshape(-1, self.size, self.size, 3)
-        if channels == 1 and self.coloured:
-            return (images @ np.array([0.299, 0.587, 0.114])).round().astype(np.uint8)[..., None]
-        return np.ascontiguousarray(images[..., :channels])
+    location: str
+    offset: int
+    length: int
 
 
-def decode_all(found: Iterable[Found], recipe: pixels.Recipe, report: ScanReport, spool: Spool, pool: Pool) -> None:
-    waiting: deque[list[Entry]] = deque()
+class Item(NamedTuple):
+    """One image to decode."""
 
-    def tasks() -> Iterator[tuple[list[Content], pixels.Recipe]]:
-        for group in _groups(found, recipe, pool.shares_disk):
-            waiting.append([entry for entry, _ in group])
-            yield [content for _, content in group], recipe
-
-    with progress("reading", None) as bar:
-        for content, coloured, faults in pool.map(_decode, tasks()):
-            spool.file.write(content)
-            spool.coloured |= coloured
-            for entry, fault in zip(waiting.popleft(), faults, strict=True):
-                if fault:
-                    report.unreadable[entry.name] = fault
-                else:
-                    spool.entries.append(entry)
-            bar.advance(len(faults))
-    spool.file.flush()
+    content: bytes | np.ndarray | Span | TcmError  # the error is why it could not be fetched
+    page: int
 
 
-def _groups(found: Iterable[Found], recipe: pixels.Recipe, shares_disk: bool) -> Iterator[list[Found]]:
-    group: list[Found] = []
-    weight = 0
-    for entry, content in found:
-        if not isinstance(content, str):
-            weight += content.nbytes if isinstance(content, np.ndarray) else len(content)
-        elif storage.is_remote(content):
-            weight += _REMOTE_FILE_BYTES
+class Pictures(NamedTuple):
+    """What a task made of its items."""
+
+    pixels: np.ndarray  # uint8 (readable, size, size, 3); grey ones too, until all have been seen
+    faults: list[str | None]  # for each item, why it is unreadable
+    coloured: bool
+    extents: list[Extent]
+
+
+def read_spans(spans: Iterable[Span]) -> dict[Span, bytes]:
+    """Reads neighbours in one request. A span past the end of its file is short."""
+    runs: list[list[Span]] = []
+    for span in sorted(set(spans)):
+        last = runs[-1][-1] if runs else None
+        if last and last.location == span.location and span.offset - last.offset - last.length < _GAP_BYTES:
+            runs[-1].append(span)
         else:
-            length = storage.size(content) or 0
-            weight += length
-            if not shares_disk and 0 < length <= MAX_FILE_BYTES:
-                content = storage.read(content)
-        group.append((entry, content))
-        weight += 3 * recipe.size**2
-        if weight >= _TASK_BYTES or len(group) == _TASK_IMAGES:
-            yield group
-            group, weight = [], 0
+            runs.append([span])
+
+    def read(run: list[Span]) -> dict[Span, bytes]:
+        location, start, _ = run[0]
+        length = run[-1].offset + run[-1].length - start
+        content = storage.read(location, start, length) if length or not storage.is_remote(location) else b""
+        return {span: content[span.offset - start : span.offset - start + span.length] for span in run}
+
+    return {span: content for run in runs for span, content in read(run).items()}
+
+
+def items(entries: list[Entry], choices: Choices, size: int) -> Iterator[tuple[int, Item]]:
+    """Each entry's place in the list, and its content, file by file. Only packed files are scanned again."""
+    by_file: dict[File, list[int]] = defaultdict(list)
+    for row, entry in enumerate(entries):
+        by_file[entry.file].append(row)
+    for file, rows in by_file.items():
+        packed = {}
+        for row in sorted(rows, key=lambda row: entries[row].place):
+            entry = entries[row]
+            if entry.offset is None:
+                packed[entry.place] = row
+            else:
+                yield row, Item(Span(file.location, entry.offset, entry.size), entry.page)
+        for entry, content in Scanner(Listing(), choices, read=True, size=size).scan(file) if packed else ():
+            if entry.place in packed and entries[packed[entry.place]].name == entry.name and content is not None:
+                yield packed.pop(entry.place), Item(content, entry.page)
+                if not packed and len(rows) < _TASK_IMAGES // 8:  # a look at a few need not read the rest
+                    break
+        if packed:
+            raise TcmError(f"{file.location}: changed while it was being read")
+
+
+def tasks(found: Iterable[tuple[int, Item]], size: int, shares_disk: bool) -> Iterator[tuple[list[int], list[Item]]]:
+    """Groups of a few megabytes. Local files are read here for workers that may not see them."""
+    group: list[tuple[int, Item]] = []
+    weight = 0
+
+    def finished() -> tuple[list[int], list[Item]]:
+        ready = [item for _, item in group]
+        if not shares_disk:
+            local = [
+                i
+                for i, (content, _) in enumerate(ready)
+                if isinstance(content, Span) and not storage.is_remote(content.location)
+            ]
+            for index, content in zip(local, fetch([ready[index] for index in local]), strict=True):
+                ready[index] = ready[index]._replace(content=content)
+        return [row for row, _ in group], ready
+
+    for row, item in found:
+        is_next_page = bool(group and item.page)  # a stack's file is sent once for many pages
+        limit = _TASK_BYTES + (_length(item) * 2 if is_next_page else 0)
+        if weight >= limit or len(group) == _TASK_IMAGES:
+            yield finished()
+            group = []
+            weight = 0
+        weight += 3 * size**2 + (0 if group and item.page else _length(item))
+        group.append((row, item))
     if group:
-        yield group
+        yield finished()
 
 
-def _read(location: str) -> bytes:
-    with storage.open_read(location) as file:
-        if file.seek(0, os.SEEK_END) > MAX_FILE_BYTES:
-            raise TcmError(f"past the limit of {MAX_FILE_BYTES >> 20} MB for one file")
-        file.seek(0)
-        return file.read()
+def _length(item: Item) -> int:
+    content = item.content
+    if isinstance(content, Span):
+        return content.length
+    return 0 if isinstance(content, TcmError) else content.nbytes if isinstance(content, np.ndarray) else len(content)
 
 
-def _decode(contents: list[Content], recipe: pixels.Recipe) -> tuple[bytes, bool, list[str | None]]:
-    """The readable images' RGB bytes, whether any has colour, and for each the reason it was skipped."""
-    images, coloured, faults = [], False, list[str | None]()
-    with ThreadPoolExecutor(_REMOTE_READERS) as readers:  # a request to S3 takes longer than decoding its image
-        fetched = {
-            item: readers.submit(_read, item) for item in contents if isinstance(item, str) and storage.is_remote(item)
-        }
-    for content in contents:
+def _read_or_skip(spans: list[Span]) -> dict[Span, bytes | TcmError]:
+    """One file that may not be read is as an unreadable image, but an outage ends the work."""
+
+    def read(same_file: list[Span]) -> dict[Span, bytes | TcmError]:
         try:
-            if isinstance(content, str):
-                content = fetched.pop(content).result() if content in fetched else _read(content)
-            image = pixels.square(content, recipe)
+            return {**read_spans(same_file)}
         except UnreachableError:
             raise
         except MissingError:
-            faults.append("a broken link, or removed meanwhile")
+            return dict.fromkeys(same_file, TcmError("a broken link, or removed meanwhile"))
+        except TcmError as error:
+            return dict.fromkeys(same_file, error)
+
+    by_file = [list(group) for _, group in itertools.groupby(spans, lambda span: span.location)]
+    remote = any(storage.is_remote(span.location) for span in spans)
+    return {span: content for part in sources.concurrently(read, by_file, remote) for span, content in part.items()}
+
+
+def fetch(group: list[Item]) -> list[bytes | np.ndarray | TcmError]:
+    """Each item's content, or why it has none."""
+    fetched = _read_or_skip([item.content for item in group if isinstance(item.content, Span)])
+    return [fetched[item.content] if isinstance(item.content, Span) else item.content for item in group]
+
+
+def decode(group: list[Item], recipe: Recipe) -> Pictures:
+    """Fetches and decodes a task's items."""
+    images = np.empty((len(group), recipe.size, recipe.size, 3), np.uint8)
+    count = 0
+    faults: list[str | None] = []
+    coloured = False
+    extents = []
+    for content, item in zip(fetch(group), group, strict=True):
+        try:
+            if isinstance(content, TcmError):
+                raise content
+            image, extent = pixels.decode(content, recipe, item.page)
         except Exception as error:  # decoders raise nearly anything on a damaged file
             faults.append(str(error) or type(error).__name__)
-        else:
-            coloured |= image.ndim == 3
-            images.append((image if image.ndim == 3 else image[..., None].repeat(3, 2)).tobytes())
-            faults.append(None)
-    return b"".join(images), coloured, faults
+            continue
+        images[count] = image if image.ndim == 3 else image[..., None]
+        count += 1
+        faults.append(None)
+        coloured |= image.ndim == 3
+        extents += [extent] if extent else []
+    return Pictures(images[:count], faults, coloured, levels.merged(extents))
+
+
+def unusable(source: str, faults: dict[str, str], count: int, total: int) -> TcmError:
+    """The error for a source with too many unreadable images, or with none at all."""
+    if not faults:
+        return TcmError(f"{source}: no images found")
+    name, reason = next(iter(faults.items()))
+    return TcmError(f"{source}: {count:,} of {total:,} images cannot be used ({name}: {reason})")

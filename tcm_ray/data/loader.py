@@ -12,7 +12,6 @@ import numpy as np
 from tcm_ray.data.blocks import Samples
 from tcm_ray.data.order import SampleOrder
 from tcm_ray.data.shards import Shards
-from tcm_ray.io import storage
 
 
 class Batch(NamedTuple):
@@ -30,7 +29,7 @@ def batches(
     steps_ahead = int(np.clip(per_block * order.lanes // (2 * batch), 4, 256))
     held: WeakValueDictionary[int, Future[Samples]] = WeakValueDictionary()
     planned: deque[tuple[np.ndarray, np.ndarray, dict[int, Future[Samples]]]] = deque()
-    readers = ThreadPoolExecutor(8 if storage.is_remote(shards.folder) else 2, "tcm-loader")
+    readers = ThreadPoolExecutor(shards.readers, "tcm-loader")
 
     def fetch(number: int) -> Future[Samples]:
         future = held.get(number)

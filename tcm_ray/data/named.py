@@ -55,9 +55,10 @@ def _digits() -> str:
     """scikit-learn's copy of the UCI handwritten digits (Alpaydin and Kaynak), with levels 0..16 spread over 0..255."""
     from sklearn.datasets import load_digits
 
-    digits, location = load_digits(), str(storage.cache_folder("sources") / "digits.npz")
-    with storage.writing(location) as path:
-        np.savez(path, (digits.images * (255 / 16)).round().astype(np.uint8), digits.target)
+    digits = load_digits()
+    location = str(storage.cache_folder("sources") / "digits.npz")
+    with storage.writing(location) as path, open(path, "wb") as file:
+        np.savez(file, (digits.images * (255 / 16)).round().astype(np.uint8), digits.target)
     return location
 
 

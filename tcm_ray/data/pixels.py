@@ -5,15 +5,18 @@ import functools
 import io
 import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
+from tcm_ray.data import formats, levels, tiffs
+from tcm_ray.data.levels import Extent, Levels
 from tcm_ray.errors import TcmError
 
 MAX_PIXELS = 200_000_000
 _MAX_ASPECT = 64
+_PNG_DEPTH = 24  # the byte that gives the bits of a sample
 # Not EPS, which is a program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF", "HEIF")
 _UPRIGHT = {  # by EXIF orientation
@@ -29,9 +32,19 @@ _UPRIGHT = {  # by EXIF orientation
 
 @dataclass(frozen=True)
 class Recipe:
+    """How an image becomes square 8-bit pixels."""
+
     size: int
     exact: bool = False  # the paper's ImageNet recipe alone: no EXIF, no colour profile, JPEGs decoded in full
     resize: bool = True  # if not, another size is an error
+    levels: Levels | None = None  # for images of more than 8 bits; by default what their type suggests
+
+
+class Decoded(NamedTuple):
+    """An image's pixels and, if it had more than 8 bits, the extent of its values."""
+
+    pixels: np.ndarray  # uint8 (size, size) for a grey image and (size, size, 3) for any other
+    extent: Extent | None = None
 
 
 @functools.cache
@@ -45,36 +58,97 @@ def _formats() -> tuple[str, ...]:
     return tuple(name for name in _FORMATS if name in Image.OPEN)
 
 
-def square(content: bytes | np.ndarray, recipe: Recipe) -> np.ndarray:
-    """uint8 (size, size) for a grey image and (size, size, 3) for any other."""
+def square(content: bytes | np.ndarray, recipe: Recipe, page: int = 0) -> np.ndarray:
+    """The pixels of `decode`."""
+    return decode(content, recipe, page).pixels
+
+
+def decode(content: bytes | np.ndarray, recipe: Recipe, page: int = 0) -> Decoded:
+    """Makes an image file, one page of it, or an array into a square."""
     if isinstance(content, np.ndarray):
-        return _fit(_visible(Image.fromarray(content), None), recipe)
+        image, extent = _from_samples(content, recipe)
+        return Decoded(_fit(_visible(image, None), recipe), extent)
     with warnings.catch_warnings(action="ignore"):  # about damaged metadata
-        image = _open(content)
+        opened = _open(content, page)
+        if opened is None:
+            return decode(tiffs.samples(content, page, MAX_PIXELS), recipe)
+        if recipe.resize and not recipe.exact:  # JPEG can halve while decoding, which is nearly the box filter
+            opened.draft(None, (8 * recipe.size, 8 * recipe.size))
+        image, extent = _eight_bits(opened, content, recipe, page)
         if recipe.exact:
-            return _fit(image if image.mode == "L" else image.convert("RGB"), recipe)
-        if recipe.resize:  # JPEG can halve while decoding, which is nearly the recipe's box filter
-            image.draft(None, (8 * recipe.size, 8 * recipe.size))
-        image.load()
-        turn = _upright_turn(image)
-        image = _visible(image, image.info.get("icc_profile"))
-        return _fit(image if turn is None else image.transpose(turn), recipe)
+            return Decoded(_fit(image if image.mode == "L" else image.convert("RGB"), recipe), extent)
+        turn = _upright_turn(opened)
+        image = _visible(image, opened.info.get("icc_profile"))
+        return Decoded(_fit(image if turn is None else image.transpose(turn), recipe), extent)
 
 
 def width(content: bytes | np.ndarray) -> int:
-    return content.shape[1] if isinstance(content, np.ndarray) else _open(content).width
+    """Of an image file's first page, or of an array."""
+    if isinstance(content, np.ndarray):
+        return content.shape[1]
+    image = _open(content, 0)
+    return image.width if image else tiffs.samples(content, 0, MAX_PIXELS).shape[1]
 
 
-def _open(content: bytes) -> Image.Image:
+def _open(content: bytes, page: int) -> Image.Image | None:
+    """None for a TIFF that Pillow has no mode for, such as floats in colour."""
     try:
         image = Image.open(io.BytesIO(content), formats=_formats())
     except UnidentifiedImageError:
+        if content.startswith(formats.TIFF_START):
+            return None
+        if content.startswith(formats.LFS_START):
+            raise TcmError(formats.LFS_POINTER) from None
         if content[4:8] == b"ftyp" and "HEIF" not in _formats():
             raise TcmError("HEIC needs the heif extra: pip install pillow-heif") from None
         raise TcmError("not an image" if content else "empty file") from None
+    if page:
+        image.seek(page)
     if image.width * image.height > MAX_PIXELS:
         raise TcmError(f"{image.width}×{image.height} is past the limit of {MAX_PIXELS:,} pixels")
     return image
+
+
+def _eight_bits(image: Image.Image, content: bytes, recipe: Recipe, page: int) -> tuple[Image.Image, Extent | None]:
+    if image.mode[0] in "IF":
+        samples = np.asarray(image)
+        grey, extent = _from_samples(samples, recipe)
+        if "transparency" in image.info:
+            grey.paste(255, mask=Image.fromarray(samples == image.info["transparency"]))
+        return grey, extent
+    extent = None
+    if (deep := _deep_colour(image, content, page)) is not None:
+        scaled, extent = _from_samples(deep, recipe)
+        if recipe.levels not in (None, levels.SIXTEEN_BITS):
+            return scaled, extent
+    image.load()  # of 16-bit colour, Pillow keeps the high bytes
+    return image, extent
+
+
+def _deep_colour(image: Any, content: bytes, page: int) -> np.ndarray | None:
+    if image.format == "PNG" and content[_PNG_DEPTH] == 16:
+        import imagecodecs  # few collections need it
+
+        return imagecodecs.png_decode(content)
+    if image.format == "TIFF" and image.mode != "CMYK" and max(image.tag_v2.get(ExifTags.Base.BitsPerSample, [1])) > 8:
+        return tiffs.samples(content, page, MAX_PIXELS)
+    return None
+
+
+def _from_samples(samples: np.ndarray, recipe: Recipe) -> tuple[Image.Image, Extent | None]:
+    if samples.ndim == 3 and samples.shape[2] == 1:
+        samples = samples[..., 0]
+    if samples.dtype in (np.uint8, np.bool_):
+        return Image.fromarray(samples), None
+    has_alpha = samples.ndim == 3 and samples.shape[2] in (2, 4)
+    colour = samples[..., :-1] if has_alpha else samples
+    extent = levels.extent(colour)
+    scaled = levels.to_bytes(colour, recipe.levels or extent.nominal)
+    if has_alpha:  # opaque is the type's greatest value, or the colours' white
+        alpha = samples[..., -1]
+        opaque = max(float(alpha.max()), (recipe.levels or extent.nominal)[1] if samples.dtype.kind != "f" else 1)
+        scaled = np.dstack([scaled, levels.to_bytes(alpha, (0, opaque))])
+    return Image.fromarray(scaled), extent
 
 
 def _upright_turn(image: Image.Image) -> Image.Transpose | None:
@@ -85,13 +159,7 @@ def _upright_turn(image: Image.Image) -> Image.Transpose | None:
 
 
 def _visible(image: Image.Image, profile: bytes | None) -> Image.Image:
-    """The image in mode L or RGB: deep samples scaled, transparency on white, colours in sRGB."""
-    if image.mode[0] in "IF":
-        samples = np.asarray(image)
-        white = (1 if samples.max() <= 1 else 255) if image.mode == "F" else 65535
-        levels = (samples * np.float32(255 / white)).clip(0, 255).round().astype(np.uint8)
-        levels[samples == image.info.get("transparency", -1)] = 255
-        return Image.fromarray(levels)
+    """The image in mode L or RGB: transparency on white, colours in sRGB."""
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert(mode)

@@ -1,89 +1,43 @@
-"""Finds the images in folders, archives and array files, by content and layout. Nothing is extracted."""
+"""Finds the images in one file, by its content, through any archives. Nothing is extracted, and nothing decided."""
 
 import bz2
+import contextlib
 import gzip
 import io
 import lzma
-import re
-import shutil
 import tarfile
-import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import IO, Any
 
-from tcm_ray.data import arrays, manifest
-from tcm_ray.data.scan_report import Entry, Found, ScanReport, Split, composed
+from tcm_ray.data import arrays, arrow_files, formats, numpy_files, sidecars, tiffs
+from tcm_ray.data.listing import MAX_FILE_BYTES, TOO_LARGE, Choices, Entry, File, Found, Listing, Part, read_limited
+from tcm_ray.data.scratch import Scratch
 from tcm_ray.errors import MissingError, TcmError
 from tcm_ray.io import storage
-from tcm_ray.io.documents import parse_json
 
 MAX_NESTING = 8  # archives and compressions, one inside another
-_IMAGE_SUFFIX = re.compile(r"\.(jpe?g|jfif|mpo|png|webp|gif|bmp|tiff?|p[bgp]m|jp2|avif|hei[cf])$", re.IGNORECASE)
-_IMAGE_START = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|....ftyp(hei|mif1|avif)", re.DOTALL)
-_LITTER = {"__macosx", "thumbs.db", "desktop.ini", "$recycle.bin", "system volume information", "@eadir"}
 _COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ": lzma.open, b"BZh": bz2.open}
-_DOCUMENT_SUFFIX = re.compile(r"\.(docx|xlsx|pptx|od[tsp]|epub|pages|key|numbers|jar|whl)$", re.IGNORECASE)
+_ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA, 93)  # 93: Zstandard
+_DEFLATE64 = 9
 
 Opener = Callable[[], IO[bytes]]
 
 
-def scan(sources: list[str], report: ScanReport, size: int, exclude: str | None = None) -> Iterator[Found]:
-    """`exclude` is a folder to pass over: the destination, where it lies inside a source."""
-    scanner = _Scanner(report, size)
-    for number, source in enumerate(sources):
-        report.source_names.append(storage.name(source))
-        is_file = storage.exists(source)
-        report.source_folders.append(storage.parent(source) if is_file else source)
-        if is_file:
-            yield from scanner.file(Entry(number, storage.name(source)), lambda: storage.open_read(source), 0)  # noqa: B023
-            continue
-        names = list(storage.list_files(source))
-        if not names:
-            raise MissingError(f"{source}: no such file, or an empty folder")
-        if manifest.holds_shards(source):
-            shards = manifest.read(source)
-            names = [shard.name for shard in shards.shards]
-            report.name_classes(shards.class_names, source)
-        # Shards prepared earlier, and runs, are often kept beside the images.
-        ours = tuple(_own_folders(source, names, exclude))
-        for name in names:
-            if not name.startswith(ours):
-                yield from scanner.loose_file(Entry(number, ""), name, storage.join(source, name))
+def outermost(file: File) -> Entry:
+    """The entry for a file itself."""
+    path = tuple(map(Part, file.location.split("/")[:-1]))
+    return Entry(file, file.name, path, tuple(file.name.split("/")[:-1]), size=file.size, offset=0)
 
 
-def _own_folders(source: str, names: list[str], exclude: str | None) -> Iterator[str]:
-    if exclude and exclude.startswith(source + "/"):
-        yield exclude.removeprefix(source + "/") + "/"
-    for name in names:
-        folder, _, base = name.rpartition("/")
-        if folder and base in (manifest.NAME, manifest.UNFINISHED):
-            if manifest.holds_shards(storage.join(source, folder)):
-                yield folder + "/"
-        elif folder and base == "metrics.jsonl":
-            yield folder + "/"
-
-
-def archive_class(name: str) -> str | None:
-    """The class that an archive's name could be. Numbered parts are not classes, but WordNet ids are."""
-    stem = re.sub(r"(\.(tar|tgz|txz|tbz2?|zip|gz|xz|bz2))+$", "", name.rpartition("/")[2], flags=re.IGNORECASE)
-    return None if stem[-1:].isdigit() and not re.fullmatch(r"n\d{8}", stem) else stem
-
-
-def split_of(word: str) -> Split:
-    if word.lower() in ("train", "training"):
-        return "train"
-    return "held-out" if word.lower() in ("test", "testing", "val", "valid", "validation", "t10k") else None
-
-
-def _child(parent: Entry, path: str) -> Entry | None:
+def _child(parent: Entry, path: str, size: int, offset: int | None) -> Entry | None:
     """None for operating-system litter."""
-    parts = [part for part in path.replace("\\", "/").split("/") if part not in ("", ".", "..")]
-    if not parts or any(part.startswith(".") or part.lower() in _LITTER for part in parts):
+    *folders, base = [part for part in path.replace("\\", "/").split("/") if part not in ("", ".", "..")] or ["."]
+    if any(map(formats.is_litter, (*folders, base))):
         return None
-    name = "/".join([parent.name, *parts] if parent.name else parts)
-    return parent._replace(name=name, folders=(*parent.folders, *parts[:-1]))
+    name = "/".join([parent.name, *folders, base])
+    parts = (*parent.path, *map(Part, folders))
+    return Entry(parent.file, name, parts, (*parent.folders, *folders), parent.name, size, offset)
 
 
 class _WholeTar(tarfile.TarInfo):
@@ -99,132 +53,169 @@ class _WholeTar(tarfile.TarInfo):
             raise tarfile.ReadError("it ends early") from error
 
 
-@contextmanager
+@contextlib.contextmanager
 def _seekable(file: IO[bytes], depth: int) -> Iterator[IO[bytes]]:
     if depth == 0:
         yield file
         return
-    with tempfile.TemporaryFile(dir=storage.cache_folder("scratch")) as copy:
-        shutil.copyfileobj(file, copy)
-        yield copy
+    with contextlib.closing(Scratch()) as copy:
+        while piece := file.read(1 << 20):
+            copy.append(piece)
+        yield copy.file
 
 
-class _Scanner:
-    def __init__(self, report: ScanReport, size: int) -> None:
-        self.report, self.size = report, size
+class Scanner:
+    """Yields the same entries in the same order each time; with `read`, each comes with its content."""
 
-    def loose_file(self, parent: Entry, path: str, location: str) -> Iterator[Found]:
-        entry = _child(parent, path)
-        if entry and _IMAGE_SUFFIX.search(path):
-            yield entry, location
-        elif entry:
-            yield from self.file(entry, lambda: storage.open_read(location), 0, in_folder=True)
+    def __init__(self, listing: Listing, choices: Choices, read: bool = False, size: int = 0) -> None:
+        self.listing = listing
+        self.choices = choices
+        self.read = read
+        self.size = size
 
-    def member(self, parent: Entry, path: str, length: int, opener: Opener, depth: int) -> Iterator[Found]:
-        entry = _child(parent, path)
-        if entry is None:
-            return
-        if not _IMAGE_SUFFIX.search(path):
-            yield from self.file(entry, opener, depth + 1)
-        elif length > arrays.MAX_FILE_BYTES:
-            self.report.unreadable[entry.name] = f"past the limit of {arrays.MAX_FILE_BYTES >> 20} MB for one file"
-        else:
-            with opener() as file:
-                yield entry, file.read()
+    def scan(self, file: File) -> Iterator[Found]:
+        """The file's images. What lies beside them goes into the listing."""
+        paths: dict[tuple[Any, ...], Any] = {}  # one copy of each, for millions of entries
+        found = self._file(outermost(file), lambda: storage.open_read(file.location), 0)
+        for place, (entry, content) in enumerate(found):
+            path = paths.setdefault(entry.path, entry.path)
+            folders = paths.setdefault(entry.folders, entry.folders)
+            yield entry._replace(place=place, path=path, folders=folders), content
 
-    def file(self, entry: Entry, opener: Opener, depth: int, in_folder: bool = False) -> Iterator[Found]:
+    def _file(self, entry: Entry, opener: Opener, depth: int) -> Iterator[Found]:
         if depth > MAX_NESTING:
             raise TcmError(f"{entry.name}: archives are nested past the limit of {MAX_NESTING}")
+        if entry.name.endswith(".txt") and entry.archive and not entry.name.endswith(arrays.CIFAR_NAMES):
+            return  # captions come with every sample of some shards
         try:
-            with opener() as file:
-                yield from self._by_content(file, entry, depth, nested=in_folder or "/" in entry.name)
+            if formats.IMAGE_SUFFIX.search(entry.name):
+                yield from self._image(entry, opener)
+            else:
+                with opener() as file:
+                    yield from self._by_content(file, entry, depth)
         except MissingError:
-            self.report.unreadable[entry.name] = "a broken link"
+            self.listing.unreadable[entry.name] = "a broken link"
         except TcmError:
             raise
         except Exception as error:  # each format's library has its own errors
             raise TcmError(f"{entry.name}: damaged or cut short ({error or type(error).__name__})") from error
 
-    def _by_content(self, file: Any, entry: Entry, depth: int, nested: bool) -> Iterator[Found]:
-        base, start = entry.name.rpartition("/")[2], file.peek(512)[:512]
-        if base.endswith(".cls") or base == "dataset.json":
-            self._note_labels(file, entry)
+    def _image(self, entry: Entry, opener: Opener) -> Iterator[Found]:
+        if entry.size > MAX_FILE_BYTES:
+            self.listing.unreadable[entry.name] = TOO_LARGE
             return
-        if base.endswith((".json", ".txt")) and base not in arrays.CIFAR_NAMES and "/" in entry.name:
-            return  # captions and metadata come with every sample of some shards
-        # A file of many images may name its split: train-0001.tar, t10k-images-idx3-ubyte.
-        whole = entry._replace(split=next(filter(None, map(split_of, re.split(r"[-_. ]", base))), entry.split))
-        as_class = archive_class(base) if nested else None
-        inside = whole._replace(folders=(*entry.folders, as_class)) if as_class else whole
+        is_tiff = formats.TIFF_SUFFIX.search(entry.name)
+        if not (self.read or is_tiff) or (entry.source, entry.archive) in self.listing.locked:
+            yield entry, None
+            return
+        with opener() as file:
+            content = file.read() if self.read or entry.archive else None
+            pages = tiffs.pages(file if content is None else io.BytesIO(content)) if is_tiff else [0]
+        for page in pages:
+            yield entry._replace(name=f"{entry.name}#{page:08d}", page=page) if pages[1:] else entry, content
+
+    def _by_content(self, file: Any, entry: Entry, depth: int) -> Iterator[Found]:
+        listing = self.listing
+        base = entry.name.rpartition("/")[2]
+        start = file.peek(512)[:512]
         unpack = next((unpack for magic, unpack in _COMPRESSIONS.items() if start.startswith(magic)), None)
-        if arrays.CIFAR_BATCH.fullmatch(base) or base in arrays.CIFAR_NAMES:
-            yield from arrays.cifar(file, entry, self.report)
+        if start.startswith(formats.LFS_START):
+            if formats.CONTAINER_SUFFIX.search(base) or formats.TABLE_SUFFIX.search(base) or base.endswith(".arrow"):
+                raise TcmError(f"{entry.name}: is {formats.LFS_POINTER}")
+            listing.unsupported[entry.name] = formats.LFS_POINTER
+        elif base.endswith(sidecars.SUFFIXES):
+            sidecars.note(file, entry, listing, self.choices)
+        elif formats.TABLE_SUFFIX.search(base) and entry.size <= MAX_FILE_BYTES:
+            listing.tables[entry.source, entry.name] = read_limited(file, entry.name)
+        elif arrays.CIFAR_BATCH.fullmatch(base) or base in arrays.CIFAR_NAMES:
+            yield from arrays.cifar(file, entry, listing)
         elif start[257:262] == b"ustar":
-            yield from self._tar(file, inside, depth)
+            yield from self._tar(file, entry, depth)
         elif unpack:
-            yield from self.file(entry, lambda: io.BufferedReader(unpack(file)), depth + 1, nested)
-        elif start.startswith(b"PK\x03\x04") and not _DOCUMENT_SUFFIX.search(base):
-            yield from self._zip(file, inside, depth)
-        elif start.startswith(b"PAR1"):
+            yield from self._file(entry._replace(offset=None), lambda: io.BufferedReader(unpack(file)), depth + 1)
+        elif start.startswith(b"PK\x03\x04") and not formats.DOCUMENT_SUFFIX.search(base):
+            yield from self._zip(file, entry, depth)
+        elif formats.IMAGE_START.match(start):
+            yield entry, read_limited(file, entry.name) if self.read else None
+        else:
+            yield from self._array_or_table(file, entry, depth, start)
+
+    def _array_or_table(self, file: Any, entry: Entry, depth: int, start: bytes) -> Iterator[Found]:
+        listing = self.listing
+        base = entry.name.rpartition("/")[2]
+        inside = entry.within(formats.unpacked_name(base).rsplit(".", 1)[0])
+        if start.startswith(arrow_files.PARQUET_START):
             with _seekable(file, depth) as copy:
-                yield from arrays.parquet(copy, whole, self.report)
+                yield from arrow_files.parquet(copy, inside, listing, self.choices, self.read)
+        elif base.startswith("cache-") and base.endswith(".arrow"):  # `datasets` keeps what it computed beside the data
+            listing.ignored.append(entry.name)
+        elif start.startswith(arrow_files.ARROW_STREAM_START) and base.endswith((".arrow", ".arrows")):
+            yield from arrow_files.arrow(file, inside, listing, self.choices, is_stream=True)
+        elif start.startswith(arrow_files.ARROW_FILE_START):
+            with _seekable(file, depth) as copy:
+                yield from arrow_files.arrow(copy, inside, listing, self.choices, is_stream=False)
         elif start[:4] in (arrays.IDX_IMAGES, arrays.IDX_LABELS):
-            yield from arrays.idx(file, whole, self.report, self.size)
-        elif _IMAGE_START.match(start) or _IMAGE_SUFFIX.search(base):
-            yield entry, arrays.read_limited(file, entry.name)
+            yield from arrays.idx(file, inside, listing, self.size)
+        elif start.startswith(numpy_files.NPY_START):
+            yield from numpy_files.npy(file, inside, listing)
         elif base.lower().endswith(".tar") and start:  # the oldest tar format has no magic
-            yield from self._tar(file, inside, depth)
-        elif re.search(r"\.(tar|tgz|zip|npz|parquet|tar\.gz|tar\.xz)$", base.lower()):
+            yield from self._tar(file, entry, depth)
+        elif advice := formats.unsupported(base, start):
+            listing.unsupported[entry.name] = advice
+        elif formats.CONTAINER_SUFFIX.search(base):
             raise TcmError(f"{entry.name}: damaged or empty; it does not hold what its name says")
         else:
-            self.report.ignored.append(entry.name)
+            listing.ignored.append(entry.name)
 
     def _tar(self, file: IO[bytes], entry: Entry, depth: int) -> Iterator[Found]:
-        with tarfile.open(fileobj=file, mode="r|", tarinfo=_WholeTar) as archive:
+        inside = _inside_archive(entry)
+        can_skip = entry.offset is not None and not storage.is_remote(entry.file.location)  # S3 prefers one request
+        with tarfile.open(fileobj=file, mode="r:" if can_skip else "r|", tarinfo=_WholeTar) as archive:
             while member := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]  # it would keep every header
-                if member.isfile():
+                offset = None if entry.offset is None or member.issparse() else entry.offset + member.offset_data
+                child = _child(inside, member.name, member.size, offset)
+                if child and member.isfile():
                     opener: Any = lambda: archive.extractfile(member)  # noqa: E731
-                    yield from self.member(entry, member.name, member.size, opener, depth)
-                elif _IMAGE_SUFFIX.search(member.name) and not member.isdir() and _child(entry, member.name):
-                    self.report.unreadable[f"{entry.name}/{member.name}"] = "a link, not a file"
+                    yield from self._file(child, opener, depth + 1)
+                elif child and formats.IMAGE_SUFFIX.search(member.name) and not member.isdir():
+                    self.listing.unreadable[child.name] = "a link, not a file"
         while file.read(1 << 20):  # a compressed stream checks itself at its end
             pass
 
     def _zip(self, file: IO[bytes], entry: Entry, depth: int) -> Iterator[Found]:
         with _seekable(file, depth) as copy, zipfile.ZipFile(copy) as archive:
-            if "arr_0.npy" in archive.namelist():
-                yield from arrays.npz(archive, entry)
+            base = entry.name.rpartition("/")[2]
+            if base.lower().endswith(".npz") or "arr_0.npy" in archive.namelist():
+                yield from numpy_files.npz(archive, entry.within(base.rsplit(".", 1)[0]), self.listing, self.choices)
                 return
+            inside = _inside_archive(entry)
             for member in archive.infolist():
-                if member.flag_bits & 1:
-                    raise TcmError(f"{entry.name}: is protected by a password")
-                if not member.is_dir():
+                child = _child(inside, _zip_name(member), member.file_size, None)
+                if child is None or member.is_dir():
+                    continue
+                if obstacle := _obstacle(member):  # its names are still of use: it may lie beside its unpacked copy
+                    self.listing.locked[entry.source, entry.name] = obstacle
+                if not obstacle or formats.IMAGE_SUFFIX.search(child.name):
                     opener: Any = lambda: archive.open(member)  # noqa: B023, E731
-                    yield from self.member(entry, _zip_name(member), member.file_size, opener, depth)
+                    yield from self._file(child, opener, depth + 1)
 
-    def _note_labels(self, file: IO[bytes], entry: Entry) -> None:
-        labels = self.report.labels
-        if entry.name.endswith(".cls"):
-            text = file.read(64).decode("utf-8-sig", "replace").strip()
-            if not re.fullmatch(r"-1|\d+", text):
-                raise TcmError(f"{entry.name}: expected a class number, not {text!r}")
-            labels[entry.source, composed(entry.name.removesuffix(".cls"))] = int(text)
-            return
-        folder = entry.name.removesuffix("dataset.json")
-        content = parse_json(arrays.read_limited(file, entry.name), entry.name, arrays.MAX_FILE_BYTES)
-        if not isinstance(content, dict) or "labels" not in content:
-            self.report.ignored.append(entry.name)
-            return
-        self.report.listed_folders.append((entry.source, folder))
-        listed = content["labels"] or []
-        for pair in listed.items() if isinstance(listed, dict) else listed:
-            match pair:
-                case (str(name), int() | float() | str() as label) if re.fullmatch(r"\d+(\.0)?", str(label)):
-                    path = folder + name.replace("\\", "/").removeprefix("./")
-                    labels[entry.source, composed(path)] = int(float(label))
-                case _:
-                    raise TcmError(f"{entry.name}: labels must be [name, class number] pairs, not {str(pair)[:80]}")
+
+def _inside_archive(entry: Entry) -> Entry:
+    """An archive that is not itself a source is also a folder, which could be a class."""
+    base = entry.name.rpartition("/")[2]
+    inside = entry.within(formats.unpacked_name(base))
+    as_class = formats.archive_class(base) if entry.archive or entry.file.location != entry.file.root else None
+    return inside._replace(folders=(*entry.folders, as_class)) if as_class else inside
+
+
+def _obstacle(member: zipfile.ZipInfo) -> str | None:
+    if member.flag_bits & 1:
+        return "is protected by a password; unpack it and pass the folder"
+    if member.compress_type in _ZIP_METHODS:
+        return None
+    method = "Deflate64, as Windows does large zips" if member.compress_type == _DEFLATE64 else "a rare method"
+    return f"is compressed with {method}; unpack it with `unzip` or 7-Zip and pass the folder"
 
 
 def _zip_name(member: zipfile.ZipInfo) -> str:

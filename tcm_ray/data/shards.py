@@ -1,4 +1,4 @@
-"""Reading prepared shards, checked against their manifest."""
+"""Reading a data set by blocks, checked against its manifest: our own shards, or others' through their index."""
 
 import zlib
 
@@ -7,44 +7,33 @@ import numpy as np
 from tcm_ray.data import blocks, manifest
 from tcm_ray.data.blocks import Samples
 from tcm_ray.data.cache import BlockCache
+from tcm_ray.data.indexed import IndexedBlocks
+from tcm_ray.data.manifest import Manifest
 from tcm_ray.errors import TcmError
 from tcm_ray.io import storage
 
 
-class Shards:
-    def __init__(self, folder: str, cache_gb: float = 0) -> None:
-        self.folder = folder
-        self.manifest = manifest.read(folder)
+class _OwnBlocks:
+    """The blocks of shards that `prepare` wrote."""
+
+    def __init__(self, folder: str, described: Manifest) -> None:
+        self._folder = folder
+        self._manifest = described
+        self._places = [(shard, index) for shard in described.shards for index in range(len(shard.block_ends))]
+        self.lengths = {storage.join(folder, shard.name): shard.bytes for shard in described.shards}
         self.bytes_read = 0
-        self._places = [(shard, index) for shard in self.manifest.shards for index in range(len(shard.block_ends))]
-        self._cache = BlockCache(self.manifest, int(cache_gb * 2**30)) if cache_gb else None
-        self._revisions: dict[str, str] = {}
+        self.readers = 8 if storage.is_remote(folder) else 2
 
-    def verify_sizes(self) -> None:
-        """Finds a missing or short shard before training does."""
-        sizes = storage.list_files(self.folder)
-        for shard in self.manifest.shards:
-            location = storage.join(self.folder, shard.name)
-            if shard.name not in sizes:
-                raise TcmError(f"{location}: this shard is missing")
-            if sizes[shard.name] != shard.bytes:
-                raise TcmError(f"{location}: has {sizes[shard.name]:,} bytes; the manifest says {shard.bytes:,}")
+    def present_lengths(self) -> dict[str, int | None]:
+        return {storage.join(self._folder, name): size for name, size in storage.list_files(self._folder).items()}
 
-    def block(self, number: int) -> Samples:
-        if self._cache is None:
-            return self._fetch(number)
-        name = self._places[number][0].name
-        if name not in self._revisions:
-            self._revisions[name] = storage.revision(storage.join(self.folder, name))
-        samples = self._cache.get(number, self._revisions[name])
-        if samples is None:
-            samples = self._fetch(number)
-            self._cache.put(number, self._revisions[name], samples)
-        return samples
+    def locations(self, number: int) -> list[str]:
+        return [storage.join(self._folder, self._places[number][0].name)]
 
-    def _fetch(self, number: int) -> Samples:
+    def fetch(self, number: int) -> Samples:
         shard, index = self._places[number]
-        location, start = storage.join(self.folder, shard.name), shard.block_ends[index - 1] if index else 0
+        location = storage.join(self._folder, shard.name)
+        start = shard.block_ends[index - 1] if index else 0
         length = shard.block_ends[index] - start
         content = storage.read(location, start, length)
         self.bytes_read += len(content)
@@ -52,7 +41,53 @@ class Shards:
             raise TcmError(f"{location}: is shorter than the manifest says")
         if zlib.crc32(content) != shard.block_checksums[index]:
             raise TcmError(f"{location}: has changed since it was prepared (checksum at byte {start:,})")
-        return blocks.decode(content, self.manifest.image_shape)
+        return blocks.decode(content, self._manifest.image_shape)
+
+
+class Shards:
+    """The data set in a folder. `described` stands in for a manifest that has not been written yet."""
+
+    def __init__(self, folder: str, cache_gb: float = 0, described: Manifest | None = None) -> None:
+        self.folder = folder
+        self.manifest = described or manifest.read(folder)
+        index = self.manifest.index
+        self._blocks = IndexedBlocks(folder, self.manifest, index) if index else _OwnBlocks(folder, self.manifest)
+        self._cache = BlockCache(self.manifest, int(cache_gb * 2**30)) if cache_gb else None
+        self._revisions: dict[str, str] = {}
+
+    @property
+    def bytes_read(self) -> int:
+        return self._blocks.bytes_read
+
+    @property
+    def readers(self) -> int:
+        """How many threads should fetch blocks."""
+        return self._blocks.readers
+
+    def verify_sizes(self) -> None:
+        """Finds a missing or short shard before training does."""
+        present = self._blocks.present_lengths()
+        for location, length in self._blocks.lengths.items():
+            if present.get(location) is None:
+                raise TcmError(f"{location}: this shard is missing")
+            if present[location] != length:
+                raise TcmError(f"{location}: has {present[location]:,} bytes; the manifest says {length:,}")
+
+    def block(self, number: int) -> Samples:
+        """One block's samples, from the cache if its shards have not changed."""
+        if self._cache is None:
+            return self._blocks.fetch(number)
+        revision = " ".join(map(self._revision, self._blocks.locations(number)))
+        samples = self._cache.get(number, revision)
+        if samples is None:
+            samples = self._blocks.fetch(number)
+            self._cache.put(number, revision, samples)
+        return samples
+
+    def _revision(self, location: str) -> str:
+        if location not in self._revisions:
+            self._revisions[location] = storage.revision(location)
+        return self._revisions[location]
 
     def rows(self, start: int, stop: int) -> Samples:
         """Samples in their stored order, which is already shuffled."""
