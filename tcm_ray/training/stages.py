@@ -77,7 +77,9 @@ def ready_data(config: StageConfig, pool: Callable[[], AbstractContextManager[Po
         record = storage.join(config.run, "data.json")
         if not storage.exists(storage.join(folder, manifest.NAME)):
             with pool() as workers:
-                made = prepare.prepare([config.data], folder, Recipe(size, config.exact), workers, labels=origin.labels)
+                made = prepare.for_training(
+                    config.data, folder, Recipe(size, config.exact), workers, labels=origin.labels
+                )
             say(f"prepared {prepare.describe(made)} in {folder}")
             origin.write(record)
         elif not storage.exists(record) or Origin.read(record) != origin:
