@@ -1,11 +1,9 @@
 """Every form of source gives the right pixels and labels, or the right refusal."""
 
 import gzip
-import io
 import json
 import pickle
 import struct
-import zipfile
 import zlib
 
 import numpy as np
@@ -13,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import webdataset
+from collections_support import saved, under, zip_bytes
 from hypothesis import given
 from hypothesis import strategies as st
 from support import INPUTS, THREAD_POOL, image_file, needs_inputs, noise_images, tar_bytes, write_files
@@ -30,24 +29,6 @@ NAMES = ("ant", "bée v1.2", "cat")
 TREE = {f"{NAMES[label]}/photo {i}.x.{'JPEG' if i else 'png'}": FILES[i] for i, label in enumerate(LABELS)}
 LITTER = {"__MACOSX/ant/a.png": b"x", "ant/._a.png": b"x", ".DS_Store": b"x", "cat/Thumbs.db": b"x", "README.txt": b"x"}
 LITTER |= {".ipynb_checkpoints/a.png": FILES[0]}
-
-
-def zip_bytes(files):
-    content = io.BytesIO()
-    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, data in files.items():
-            archive.writestr(name, data)
-    return content.getvalue()
-
-
-def saved(write):
-    content = io.BytesIO()
-    write(content)
-    return content.getvalue()
-
-
-def under(folder, files):
-    return {f"{folder}/{name}": content for name, content in files.items()}
 
 
 def cifar_python(protocol):

@@ -21,6 +21,7 @@ GROUPS = {
     "sample": ["cifar10", "cifar10-bfloat16"],
     "faithfulness": ["student", "teacher"],
     "loader": ["first-epoch", "later-epochs"],
+    "streaming": ["first-epoch", "first-epoch-256", "indexing"],
     "prepare": ["small-images", "camera-jpegs"],
     "evaluate": ["inception", "frechet"],
     "job": ["steady-rate", "two-workers"],

@@ -1,6 +1,7 @@
 """Reads others' WebDataset shards where they lie, through index.bin: one record a sample, in shuffled order."""
 
 import functools
+import math
 import zlib
 
 import numpy as np
@@ -16,6 +17,7 @@ from tcm_ray.runtime.parallel import cores
 
 RECORD = np.dtype([("shard", "<u4"), ("offset", "<u8"), ("length", "<u4"), ("label", "<i4"), ("checksum", "<u4")])
 _MOST_READERS = 16
+_MOST_GROWTH = 4
 
 
 def labelled_checksum(checksum: int | np.ndarray, label: int | np.ndarray) -> np.ndarray:
@@ -36,6 +38,9 @@ class IndexedBlocks:
         self.lengths = {shard.location: shard.bytes for shard in index.shards}
         self.lengths[self._index] = described.count * RECORD.itemsize
         self.bytes_read = 0
+        # Writing pixels many times the size of their files costs the first epoch more than later ones gain.
+        pixel_bytes = described.count * math.prod(described.image_shape)
+        self.is_worth_caching = pixel_bytes <= _MOST_GROWTH * sum(shard.bytes for shard in index.shards)
         self.readers = _MOST_READERS if self._remote else min(cores(), _MOST_READERS)
 
     def present_lengths(self) -> dict[str, int | None]:
@@ -66,6 +71,6 @@ class IndexedBlocks:
                 raise TcmError(f"{span.location}: is shorter than when it was indexed")
             if zlib.crc32(content) != checksum:
                 raise TcmError(f"{span.location}: has changed since it was indexed (checksum at byte {span.offset:,})")
-            image = pixels.square(content, self._recipe)
+            image = pixels.square_of_sound(content, self._recipe)
             images[row] = image if image.ndim == 3 else image[..., None]
         return Samples(images, records["label"].astype(np.int64))

@@ -67,7 +67,8 @@ class Manifest(Document):
         return self
 
     def write(self, location: str) -> None:
-        write_json(location, self.model_dump(mode="json", exclude_none=True))
+        version = self.CURRENT_VERSION if self.levels or self.index else 1
+        write_json(location, self.model_dump(mode="json", exclude_none=True) | {"format_version": version})
 
     @property
     def block_count(self) -> int:

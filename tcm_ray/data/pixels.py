@@ -16,6 +16,8 @@ from tcm_ray.errors import TcmError
 
 MAX_PIXELS = 200_000_000
 _MAX_ASPECT = 64
+_DRAFT_MARGIN = 8  # times the size, down to which the JPEG decoder may halve
+_JPEG_END = b"\xff\xd9"
 _PNG_DEPTH = 24  # the byte that gives the bits of a sample
 # Not EPS, which is a program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF", "HEIF")
@@ -54,6 +56,8 @@ def _formats() -> tuple[str, ...]:
 
         pillow_heif.register_heif_opener()
     Image.init()
+    # On damaged metadata. Catching them around each image would not be safe in the loader's threads.
+    warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
     Image.MAX_IMAGE_PIXELS = None  # `_open` has its own limit
     return tuple(name for name in _FORMATS if name in Image.OPEN)
 
@@ -68,18 +72,36 @@ def decode(content: bytes | np.ndarray, recipe: Recipe, page: int = 0) -> Decode
     if isinstance(content, np.ndarray):
         image, extent = _from_samples(content, recipe)
         return Decoded(_fit(_visible(image, None), recipe), extent)
-    with warnings.catch_warnings(action="ignore"):  # about damaged metadata
-        opened = _open(content, page)
-        if opened is None:
-            return decode(tiffs.samples(content, page, MAX_PIXELS), recipe)
-        if recipe.resize and not recipe.exact:  # JPEG can halve while decoding, which is nearly the box filter
-            opened.draft(None, (8 * recipe.size, 8 * recipe.size))
-        image, extent = _eight_bits(opened, content, recipe, page)
-        if recipe.exact:
-            return Decoded(_fit(image if image.mode == "L" else image.convert("RGB"), recipe), extent)
-        turn = _upright_turn(opened)
-        image = _visible(image, opened.info.get("icc_profile"))
-        return Decoded(_fit(image if turn is None else image.transpose(turn), recipe), extent)
+    opened = _open(content, page)
+    if opened is None:
+        return decode(tiffs.samples(content, page, MAX_PIXELS), recipe)
+    if recipe.resize and not recipe.exact:  # JPEG can halve while decoding, which is nearly the box filter
+        opened.draft(None, (_DRAFT_MARGIN * recipe.size,) * 2)
+    image, extent = _eight_bits(opened, content, recipe, page)
+    if recipe.exact:
+        return Decoded(_fit(image if image.mode == "L" else image.convert("RGB"), recipe), extent)
+    turn = _upright_turn(opened)
+    image = _visible(image, opened.info.get("icc_profile"))
+    return Decoded(_fit(image if turn is None else image.transpose(turn), recipe), extent)
+
+
+def square_of_sound(content: bytes, recipe: Recipe) -> np.ndarray:
+    """The pixels of `square`, sooner for a plain JPEG. The file must be known to be sound.
+
+    imagecodecs has the same JPEG library as Pillow, with fewer copies around it, but overlooks a cut file.
+    """
+    import imagecodecs
+
+    image = _open(content, 0)
+    if image is None or (image.format, image.mode) != ("JPEG", "RGB") or content[-2:] != _JPEG_END:
+        return square(content, recipe)
+    is_drafted = min(image.size) >= 2 * _DRAFT_MARGIN * recipe.size
+    if not recipe.exact and (is_drafted or image.info.get("icc_profile") or _upright_turn(image) is not None):
+        return square(content, recipe)
+    if image.size == (recipe.size, recipe.size):
+        return imagecodecs.jpeg8_decode(content, outcolorspace="RGB")
+    padded = imagecodecs.jpeg8_decode(content, outcolorspace="RGBA")  # as Pillow lays pixels out
+    return _fit(Image.frombuffer("RGBX", image.size, padded, "raw", "RGBX", 0, 1), recipe)
 
 
 def width(content: bytes | np.ndarray) -> int:
@@ -183,16 +205,27 @@ def _fit(image: Image.Image, recipe: Recipe) -> np.ndarray:
     """Halve with a box filter while the short side is twice the size; bicubic to the size; centre crop."""
     size = recipe.size
     if image.size == (size, size):
-        return np.asarray(image)
+        return _array(image)
     if not recipe.resize:
         raise TcmError(f"is {image.width}×{image.height}, not {size}×{size}")
     if max(image.size) > _MAX_ASPECT * min(image.size):  # enlarging a sliver whole would take gigabytes
         image = _centre(image, *(min(side, _MAX_ASPECT * min(image.size)) for side in image.size))
     while min(image.size) >= 2 * size:
-        image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
+        if image.width % 2 or image.height % 2 or image.height > 2 * image.width:
+            image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
+        else:  # the same pixels in half the time, since the box filter too halves widths first, unless tall
+            image = image.reduce((2, 1)).reduce((1, 2))
+    if image.size == (size, size):
+        return _array(image)
     scale = size / min(image.size)
     image = image.resize((round(image.width * scale), round(image.height * scale)), Image.Resampling.BICUBIC)
-    return np.asarray(_centre(image, size, size))
+    return _array(_centre(image, size, size))
+
+
+def _array(image: Image.Image) -> np.ndarray:
+    if image.mode == "RGBX":
+        return np.frombuffer(image.tobytes("raw", "RGB"), np.uint8).reshape(image.height, image.width, 3)
+    return np.asarray(image)
 
 
 def _centre(image: Image.Image, width: int, height: int) -> Image.Image:

@@ -76,8 +76,10 @@ def prepare(
         return packing.pack(typed, files, folder, recipe, pool, choices, seed, channels, shard_samples)
 
 
-def for_training(source: str, folder: str, recipe: Recipe, pool: Pool, *, labels: bool) -> Manifest:
-    """Makes a folder of a run, whose lease the caller holds, into a data set.
+def for_training(
+    source: str, folder: str, recipe: Recipe, pool: Pool, *, labels: bool, ignore: str | None = None
+) -> Manifest:
+    """Makes a folder of a run, whose lease the caller holds, into a data set. `ignore` is the run, if need be.
 
     Others' WebDataset shards are only indexed, unless they are local and the run is not: its workers may then be
     on machines that cannot see them.
@@ -85,8 +87,7 @@ def for_training(source: str, folder: str, recipe: Recipe, pool: Pool, *, labels
     _check_recipe(recipe)
     destination.check(folder, overwrite=False)
     choices = Choices(labels=labels)
-    run = storage.parent(folder)
-    files = _files([source], folder, run if run.startswith(storage.absolute(source) + "/") else folder)
+    files = _files([source], folder, ignore or folder)
     can_stream = recipe.resize and (storage.is_remote(source) or not storage.is_remote(folder))
     if can_stream and (shards := webdataset_shards.recognise(files, choices, pool)):
         return indexing.index(shards, folder, recipe, pool, choices)

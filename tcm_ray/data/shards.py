@@ -22,6 +22,7 @@ class _OwnBlocks:
         self._places = [(shard, index) for shard in described.shards for index in range(len(shard.block_ends))]
         self.lengths = {storage.join(folder, shard.name): shard.bytes for shard in described.shards}
         self.bytes_read = 0
+        self.is_worth_caching = True
         self.readers = 8 if storage.is_remote(folder) else 2
 
     def present_lengths(self) -> dict[str, int | None]:
@@ -52,7 +53,8 @@ class Shards:
         self.manifest = described or manifest.read(folder)
         index = self.manifest.index
         self._blocks = IndexedBlocks(folder, self.manifest, index) if index else _OwnBlocks(folder, self.manifest)
-        self._cache = BlockCache(self.manifest, int(cache_gb * 2**30)) if cache_gb else None
+        is_cached = cache_gb and self._blocks.is_worth_caching
+        self._cache = BlockCache(self.manifest, int(cache_gb * 2**30)) if is_cached else None
         self._revisions: dict[str, str] = {}
 
     @property

@@ -30,7 +30,7 @@ def recognise(files: list[File], choices: Choices, pool: Pool) -> ShardSet | Non
         return None
     shards = [scan.outermost(file).within(formats.unpacked_name(storage.name(file.name))) for file in tars]
     split = splits.by_path(shards, None)
-    reasons = split.reasons if split else [None] * len(tars)
+    reasons: list[str | None] = split.reasons if split else [None] * len(tars)
     chosen = [file for file, reason in zip(tars, reasons, strict=True) if reason is None]
     listing = sources.list_files(list(dict.fromkeys([chosen[0], chosen[-1]])), choices, pool)
     sample = layout.decide(listing, choices)

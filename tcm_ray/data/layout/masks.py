@@ -64,9 +64,10 @@ def _named_as_masks(entries: list[Entry]) -> list[Entry]:
 
 def _refuse_twins(entries: list[Entry], stems: list[str]) -> None:
     """x.jpg beside x.png throughout: one is a mask or a copy, and the names do not say which."""
-    counts = Counter(stems)
-    twins = [entry.name for entry, stem in zip(entries, stems, strict=True) if counts[stem] > 1]
-    if len(set(twins)) >= max(4, 0.9 * len(entries)) and not _ROW.search(twins[0]):
+    files = {entry.name.rpartition("/")[2]: stem for entry, stem in zip(entries, stems, strict=True)}
+    counts = Counter(files.values())
+    twins = [name for name, stem in files.items() if counts[stem] > 1]
+    if len(twins) >= max(4, 0.9 * len(files)) and not _ROW.search(twins[0]):
         raise TcmError(
             f"images come in pairs such as {twins[0]} and {twins[1]}; have `tcm prepare` leave out the masks or "
             f"copies, as with --exclude '*.{twins[1].rpartition('.')[2]}', or pass --keep-masks"

@@ -162,6 +162,7 @@ def check_is_whole(entries: list[Entry], wanted: str | None) -> None:
     """Refuses to give a source without splits for one of them, unless its own name says that it is."""
     if wanted in (None, ALL, NONE) or not entries:
         return
-    names = {(split_of(part.name) or (part.name,))[0] for part in entries[0].path}
+    around = [part.name for part in shared_start({entry.path for entry in entries})]
+    names = {*map(canonical, around[-3:]), *((split_of(name) or (name,))[0] for name in around[-1:])}
     if canonical(wanted or "") not in names:
         raise TcmError(f"--split {wanted}: the source has no such split")
