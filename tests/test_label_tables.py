@@ -42,7 +42,7 @@ def table(header, *columns):
 
 
 def test_numbers_are_classes_in_their_order(tmp_path):
-    files = IMAGES | {"metadata.csv": table("file;label", ["10", "2,0", "2.00", "10.0"])}
+    files = IMAGES | {"metadata.csv": table("file;label", ["10", "2,0", "2.00", "1.0E+01"])}
     assert taken(tmp_path, files) == list(enumerate(["10", "2", "2", "10"]))
 
 

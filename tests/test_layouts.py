@@ -130,6 +130,10 @@ READ = {
         },
         [(i, "with_mask" if i < 2 else "without_mask") for i in range(4)],
     ),
+    "photos beside sketches": (
+        {f"{('photo', 'sketch')[i // 2]}/{i % 2}.png": FILES[i] for i in range(4)},
+        list(enumerate(["photo", "photo", "sketch", "sketch"])),
+    ),
     "an image in each npz": ({f"{c}/{i}.npz": npz(IMAGES[i]) for i, c in PETS}, PETS),
     "an image and its mask in each": ({f"{i}.npz": npz(mask=IMAGES[9], image=IMAGES[i]) for i in range(4)}, PLAIN),
     "channels first": ({f"{c}/{i}.npy": npy(IMAGES[i].transpose(2, 0, 1)) for i, c in PETS}, PETS),

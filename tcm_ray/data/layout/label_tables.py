@@ -16,6 +16,7 @@ FOLDERS = "folders"
 _SPLIT_KEYS = ("split", "subset", "set", "partition", "phase", "usage", "datasplit", "dataset")
 _CAPTION_WORDS = {"text", "caption", "captions", "prompt", "description", "url"}
 _WHOLE_NUMBER = re.compile(r"(-?\d{1,18})([.,]0*)?")  # spreadsheets drop leading zeros, and add decimals
+_NUMBER = re.compile(r"-?\d{1,15}|-?\d{1,15}[.,]\d*([eE][-+]?\d\d?)?")
 
 
 @dataclass
@@ -33,8 +34,11 @@ class _Images:
 
     def __init__(self, entries: list[Entry]) -> None:
         self._by_stem: dict[str, list[Entry]] = defaultdict(list)
+        self._by_folder_and_stem: dict[tuple[str, ...], list[Entry]] = defaultdict(list)
         for entry in entries:
-            self._by_stem[self._parts(re.sub(r"#\d{8}$", "", entry.name))[-1]].append(entry)
+            parts = self._parts(re.sub(r"#\d{8}$", "", entry.name))
+            self._by_stem[parts[-1]].append(entry)
+            self._by_folder_and_stem[tuple(parts[-2:])].append(entry)
 
     @staticmethod
     def _parts(name: str) -> list[str]:
@@ -48,7 +52,9 @@ class _Images:
     def find(self, cell: str, table: Name) -> list[Entry]:
         """The pages of the one file that fits best, or those of several that fit alike."""
         parts = self._parts(cell)
-        found = self._by_stem.get(parts[-1], [])
+        found = (parts[1:] and self._by_folder_and_stem.get(tuple(parts[-2:]))) or self._by_stem.get(parts[-1], [])
+        if len(found) < 2:
+            return found
         folder = table[1].rpartition("/")[0]
         split = words.split_of(table[1].rpartition("/")[2].rpartition(".")[0])
 
@@ -127,8 +133,9 @@ def _note(table: Table, name: Name, images: _Images, content: TableContent, list
 
 
 def _label(cell: Any, table: str) -> Label:
-    number = _WHOLE_NUMBER.fullmatch(cell) if isinstance(cell, str) else None
-    return int(number[1]) if number else as_label(cell, table)
+    if isinstance(cell, str) and _NUMBER.fullmatch(cell) and (number := float(cell.replace(",", "."))).is_integer():
+        return int(number)
+    return as_label(cell, table)
 
 
 def _split_column(table: Table) -> int | None:

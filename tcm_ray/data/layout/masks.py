@@ -11,6 +11,8 @@ from tcm_ray.errors import TcmError
 _MASKS = "masks or annotations of other images (--keep-masks)"
 _QUALIFIERS = {"ground", "class", "object", "instance", "fine", "coarse", "map", "maps", "binary", "png", "tr", "ts"}
 _MAYBE_MASK = re.compile("mask|seg|label|ann|trimap|matte|truth|gt|depth|alpha|semantic|panoptic", re.IGNORECASE)
+_NEVER_A_CLASS = re.compile("(jpeg|jpg|png|rgb)?(image|img)s?")  # unlike `photo`, which stands beside `sketch`
+_MOST_SIBLINGS = 12  # among more folders, `mask` and `picture_frame` are classes
 _ROW = re.compile(r"#\d{8}")
 Folder = tuple[str, ...]
 
@@ -76,14 +78,15 @@ def _refuse_twins(entries: list[Entry], stems: list[str]) -> None:
 
 def _mask_folders(by_folder: dict[Folder, list[Entry]]) -> set[Folder]:
     children: dict[Folder, set[str]] = defaultdict(set)
-    for folder in by_folder:
+    below: dict[Folder, list[list[Entry]]] = defaultdict(list)
+    for folder, inside in by_folder.items():
         for depth, name in enumerate(folder):
             children[folder[:depth]].add(name)
+            below[folder[: depth + 1]].append(inside)
 
     @functools.cache
     def subjects(start: Folder) -> set[tuple[str, ...]]:
-        below = (inside for folder, inside in by_folder.items() if folder[: len(start)] == start)
-        return {_subject(_stem(entry)) for inside in below for entry in inside}
+        return {_subject(_stem(entry)) for inside in below[start] for entry in inside}
 
     def annotates(parent: Folder, name: str, other: str) -> bool:
         ours = subjects((*parent, name))
@@ -91,14 +94,16 @@ def _mask_folders(by_folder: dict[Folder, list[Entry]]) -> set[Folder]:
 
     found = set()
     for parent, names in children.items():
+        if len(names) > _MOST_SIBLINGS:
+            continue
         masks = {name for name in names if _says(name, words.MASKS)}
         images = {name for name in names - masks if _says(name, words.IMAGES)}
         for name in masks:
             if _is_mask_folder(name, names - masks, images, functools.partial(annotates, parent, name)):
                 found.add((*parent, name))
-        for plain in (name for name in images if words.is_images(words.key(name))):  # `images` is never a class
+        for plain in (name for name in images if _NEVER_A_CLASS.fullmatch(words.key(name))):
             others = (name for name in names - masks - images if not words.split_of(name))
-            found.update((*parent, name) for name in others if len(names) < 8 and annotates(parent, name, plain))
+            found.update((*parent, name) for name in others if annotates(parent, name, plain))
     return found
 
 

@@ -45,7 +45,9 @@ def parse(name: str, content: bytes, names_image: Callable[[str], bool], image_c
 
 
 def _json_rows(text: str) -> list[list[Any]]:
-    objects = [row for line in text.split("\n") if line.strip() and isinstance(row := json.loads(line), dict)]
+    objects = [
+        row for line in io.StringIO(text, newline=None) if line.strip() and isinstance(row := json.loads(line), dict)
+    ]
     keys = list(dict.fromkeys(key for row in objects for key in row))
     return [keys, *([row.get(key) for key in keys] for row in objects)]
 
