@@ -23,7 +23,9 @@ class Stock(nn.Module):
         self.first = nn.Conv2d(width, width, 3, padding=1, padding_mode="circular", groups=2)
         self.second = nn.Conv2d(width, width, 3, padding=1, groups=2)
         self.second.weight = self.first.weight
-        self.body = nn.Sequential(self.first, nn.InstanceNorm2d(width), nn.SiLU(inplace=True), nn.Dropout2d(dropout), self.second)
+        self.body = nn.Sequential(
+            self.first, nn.InstanceNorm2d(width), nn.SiLU(inplace=True), nn.Dropout2d(dropout), self.second
+        )
         self.attention = nn.TransformerEncoderLayer(width, 2, 32, dropout, "gelu", batch_first=True)
         self.unused = nn.Linear(2, 2)
         self.up = nn.ConvTranspose2d(width, channels, 4, 2, 1)

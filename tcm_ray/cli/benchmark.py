@@ -16,7 +16,6 @@ from tcm_ray.io import storage
 from tcm_ray.io.console import say
 
 _NEED_RAY = ("job", "serve")
-_BASELINES = {"loader": "webdataset", "prepare": "webdataset", "serve": "aiohttp"}
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class BenchmarkOptions:
     """Times this package beside plain baselines, in one run. A ratio above 1 is in our favour."""
 
     names: Annotated[tuple[str, ...], tyro.conf.Positional, tyro.conf.arg(metavar="NAME...")] = ()
-    """Groups (step, sample, faithfulness, loader, prepare, evaluate, job, serve), cases (step/cifar10-stage2),
+    """Groups (step, sample, faithfulness, loader, streaming, prepare, evaluate, job, serve), cases (step/cifar10-stage2),
     or headline for the three training steps and sampling."""
     json: bool = False
     """Print a list of {name, ours, baseline, ratio, unit, ...}."""
@@ -57,8 +56,8 @@ def main(command: str, arguments: list[str]) -> None:
     options = parse(BenchmarkOptions, command, arguments)
     rows = []
     chosen = _chosen(options.names)
-    for group in chosen.keys() & _BASELINES:
-        require(_BASELINES[group], "benchmark", f"the {group} benchmark")
+    if "serve" in chosen:
+        require("aiohttp", "benchmark", "the serve benchmark")
     for group, cases in chosen.items():
         with tempfile.TemporaryDirectory(dir=storage.cache_folder("scratch")) as scratch:
             inputs = benchmarks.Inputs(cases, scratch, options.data, options.model, options.teacher, options.compile)

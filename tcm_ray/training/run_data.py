@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 
 from tcm_ray.config.sections import StageConfig
 from tcm_ray.data import manifest, named
+from tcm_ray.data.manifest import Manifest
 from tcm_ray.data.shards import Shards
 from tcm_ray.errors import TcmError
 from tcm_ray.io import storage
@@ -67,7 +68,10 @@ def expected_shape(config: StageConfig) -> tuple[int, int, int]:
     if is_prepared(config):
         found = manifest.read(source)
         return found.size, found.channels, len(found.class_names)
-    raise TcmError("it is not prepared")
+    if named.is_named(source) and source != "digits":
+        raise TcmError(f"{source} would have to be downloaded")
+    survey = prepare.survey([source], labels=config.conditional, ignore=config.run)
+    return config.size or prepare.usual_size([source]), survey.channels, len(survey.class_names)
 
 
 def _is_whole(folder: str) -> bool:
@@ -93,7 +97,7 @@ def ready(config: StageConfig, pool: Callable[[], AbstractContextManager[Pool]])
         with pool() as workers:
             recipe = Recipe(origin.size, origin.exact)
             made = prepare.for_training(origin.source, folder, recipe, workers, labels=origin.labels, ignore=config.run)
-        if same := _same_shards(config.run, folder, made.fingerprint):
+        if same := _same_shards(config.run, folder, made, origin):
             storage.remove(folder)
             folder, is_new = same, False
         else:
@@ -110,12 +114,20 @@ def ready(config: StageConfig, pool: Callable[[], AbstractContextManager[Pool]])
     origin.write(storage.join(config.run, _RECORD))
 
 
-def _same_shards(run: str, new: str, fingerprint: str) -> str | None:
+def _same_shards(run: str, new: str, made: Manifest, origin: Origin) -> str | None:
     """Shards that the run has already, of the same pixels: the source was only touched or moved."""
     record = storage.join(run, _RECORD)
-    names = [_FIRST, *([storage.name(Origin.read(record).folder)] if storage.exists(record) else [])]
-    folders = (storage.join(run, name) for name in names)
-    return next((f for f in folders if f != new and _is_whole(f) and manifest.read(f).fingerprint == fingerprint), None)
+    stored = Origin.read(record) if storage.exists(record) else None
+    for name in (_FIRST, storage.name(stored.folder) if stored else _FIRST):
+        folder = storage.join(run, name)
+        if folder == new or not _is_whole(folder):
+            continue
+        old = manifest.read(folder)
+        # Format 1 copied the shards that are now indexed, in another order, so only their number can be compared.
+        was_copied = made.index and old.count == made.count and stored == origin.changed(revision=None)
+        if not old.index and (old.fingerprint == made.fingerprint or was_copied):  # an old index has old locations
+            return folder
+    return None
 
 
 def _opened(folder: str) -> Shards:
