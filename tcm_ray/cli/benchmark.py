@@ -23,8 +23,8 @@ class BenchmarkOptions:
     """Times this package beside plain baselines, in one run. A ratio above 1 is in our favour."""
 
     names: Annotated[tuple[str, ...], tyro.conf.Positional, tyro.conf.arg(metavar="NAME...")] = ()
-    """Groups (step, sample, faithfulness, loader, streaming, prepare, evaluate, job, serve), cases (step/cifar10-stage2),
-    or headline for the three training steps and sampling."""
+    """Groups (step, sample, faithfulness, loader, streaming, prepare, evaluate, job, serve), cases
+    (step/cifar10-stage2), or headline for the three training steps and sampling."""
     json: bool = False
     """Print a list of {name, ours, baseline, ratio, unit, ...}."""
     data: str | None = None

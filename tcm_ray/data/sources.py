@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
 
-from tcm_ray.config.sections import STAGES
 from tcm_ray.data import arrays, formats, manifest, named
 from tcm_ray.data.listing import Choices, Entry, File, Listing, composed
 from tcm_ray.data.scan import Scanner
 from tcm_ray.errors import MissingError, TcmError
 from tcm_ray.io import storage
 from tcm_ray.io.console import progress
+from tcm_ray.method import objectives
 from tcm_ray.runtime.parallel import Pool
 
 _REQUESTS_AT_ONCE = 16
@@ -77,7 +77,7 @@ def _own_folders(root: str, names: Iterable[str], ignore: str | None) -> Iterato
                 yield folder + "/"
         elif folder and base == "metrics.jsonl":
             run, _, stage = folder.rpartition("/")
-            yield (run if run and stage in STAGES else folder) + "/"
+            yield (run if run and stage in objectives.stages() else folder) + "/"
 
 
 def revision(source: str, ignore: str | None = None) -> str:

@@ -63,6 +63,7 @@ def prepared_folder(config: StageConfig) -> str | None:
 
 def expected_shape(config: StageConfig) -> tuple[int, int, int]:
     """The size, channels and classes that the data has or would have, found without writing to the run."""
+    from tcm_ray.data import prepare
 
     source = config.data or ""
     if is_prepared(config):

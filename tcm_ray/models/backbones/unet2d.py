@@ -35,7 +35,7 @@ class UNet2D(nn.Module):
         self.unet = UNet2DModel(**{"out_channels": channels} | arguments | data)
         for block in self.unet.up_blocks:  # type: ignore[attr-defined]
             for index, layer in enumerate(getattr(block, "upsamplers", None) or ()):
-                if type(layer) is Upsample2D and layer.use_conv:
+                if type(layer) is Upsample2D and layer.use_conv and layer.conv:
                     block.upsamplers[index] = _Upsample(layer.conv)
 
     def forward(self, x: Tensor, noise_label: Tensor, labels: Tensor | None) -> Tensor:
