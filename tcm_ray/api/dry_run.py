@@ -57,6 +57,8 @@ def _expected_backbone(links: list[Link], model: str | None, notes: list[str]) -
     try:
         size, channels, classes = run_data.expected_shape(config)
     except TcmError as error:
-        size, channels, classes = config.size or 32, 3, 0
+        size = config.size or 32
+        channels = 3
+        classes = 0
         notes.append(f"the data's shape is a guess, since it was not read: {error}")
     return new_backbone(first, size, channels, classes if config.conditional else 0)

@@ -109,12 +109,14 @@ def _evaluate(model: str, real_images: str, options: EvaluateSettings, scratch: 
     from tcm_ray.data.shards import Shards
     from tcm_ray.evaluation import fit, weights
 
-    subject, real = storage.absolute(model), storage.absolute(real_images)
+    subject = storage.absolute(model)
+    real = storage.absolute(real_images)
     is_model = any(storage.exists(storage.join(subject, name)) for name in (model_folder.CONFIG, model_folder.WEIGHTS))
     looks_like_a_run = any(
         storage.exists(storage.join(subject, name)) for name in ("metrics.jsonl", "report.html", "model_index.json")
     )
-    info, is_reference = model_folder.read_info(subject) if is_model or looks_like_a_run else None, _is_reference(real)
+    info = model_folder.read_info(subject) if is_model or looks_like_a_run else None
+    is_reference = _is_reference(real)
     _check(options, info, real if is_reference else None)
     features = tuple(dict.fromkeys(options.features)) or (_usual_features(info),)
     own_weights = weights.anchored(options.feature_weights)
@@ -156,7 +158,8 @@ def _evaluate(model: str, real_images: str, options: EvaluateSettings, scratch: 
         images = as_shards(subject, Recipe(size, resize=False))  # resizing would change the score
         if images.manifest.size != size or (options.samples or 0) > images.manifest.count:
             raise TcmError(f"{subject}: has {prepare.describe(images.manifest)}, which is not what was asked for")
-        subject, samples = images.folder, options.samples or images.manifest.count
+        subject = images.folder
+        samples = options.samples or images.manifest.count
     from tcm_ray.evaluation.job import Evaluation
 
     job = Evaluation(

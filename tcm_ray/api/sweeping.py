@@ -155,7 +155,8 @@ def _open(
     from tcm_ray.evaluation.features import extractor
     from tcm_ray.models.generator import Generator
 
-    chain, config = found.chain, plan.config
+    chain = found.chain
+    config = plan.config
     folder = storage.join(chain.run, FOLDER)
     copy = storage.join(folder, run_folder.START)
     if config.init and config.init != copy and storage.is_inside(config.init, folder):

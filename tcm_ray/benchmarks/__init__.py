@@ -32,6 +32,8 @@ HEADLINE = ("step/cifar10-stage2", "step/cifar10-stage1", "step/imagenet64-s-sta
 
 @dataclass(frozen=True)
 class Inputs:
+    """What a group of benchmarks is run with."""
+
     names: frozenset[str]  # the cases of this group that were asked for
     scratch: str
     data: str | None = None
@@ -42,6 +44,8 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Result:
+    """Our figure beside the baseline's."""
+
     name: str
     ours: float
     baseline: float

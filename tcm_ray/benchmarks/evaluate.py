@@ -81,13 +81,15 @@ def _scoring(inputs: Inputs) -> Result:
 
 def _distance() -> Result:
     random = np.random.default_rng(0)
-    mean, (a, b) = np.zeros(2048), (np.cov(random.standard_normal((2048, 4096))) for _ in range(2))
+    mean = np.zeros(2048)
+    (a, b) = (np.cov(random.standard_normal((2048, 4096))) for _ in range(2))
     ours = seconds(lambda: frechet(*(Gaussian(torch.tensor(mean), torch.tensor(c)) for c in (a, b))), 3)
     baseline = seconds(lambda: np.trace(a + b - 2 * scipy.linalg.sqrtm(a @ b).real))
     return Result("frechet", ours, baseline, "s", lower_is_better=True)
 
 
 def run(inputs: Inputs) -> Iterator[Result]:
+    """Yields the rates of scoring."""
     if "inception" in inputs.names:
         yield _scoring(inputs)
     if "frechet" in inputs.names:

@@ -40,6 +40,7 @@ def _denoiser(source: str | None) -> Denoiser:
 
 
 def run(inputs: Inputs) -> Iterator[Result]:
+    """Yields the lowest cosine for each kind of target."""
     student = _denoiser(inputs.model).to(best_device())
     teacher = _denoiser(inputs.teacher).to(best_device()) if inputs.teacher else student.copy()
     spec = student.backbone.spec

@@ -16,6 +16,7 @@ from tcm_ray.runtime.parallel import local_pool
 
 
 def preset(name: str, stage: str) -> StageConfig:
+    """A preset's settings for one stage."""
     return Config.from_preset(name).stage(stage)
 
 
@@ -45,6 +46,7 @@ def photograph(random: np.random.Generator, width: int, height: int) -> bytes:
 
 
 def photograph_archive(path: str, count: int, width: int, height: int) -> str:
+    """Writes a tar of made-up JPEGs in ten classes."""
     random = np.random.default_rng(0)
     files = [photograph(random, width, height) for _ in range(min(count, 500 if width < 256 else 4))]
     with tarfile.open(path, "w") as archive:

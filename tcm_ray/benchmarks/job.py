@@ -20,7 +20,8 @@ from tcm_ray.training import loop
 from tcm_ray.training.events import Event, Events, Logged
 from tcm_ray.training.plan import make_plan
 
-_STEPS, _ROUNDS = 10, 3
+_STEPS = 10
+_ROUNDS = 3
 
 
 def _bare_rate(config: StageConfig, group: ProcessGroup, steps: int) -> float:
@@ -28,7 +29,8 @@ def _bare_rate(config: StageConfig, group: ProcessGroup, steps: int) -> float:
     shards = Shards(config.data or "")
     stepper = loop.make_stepper(make_plan(config, shards.manifest), group)
     rows = np.array_split(np.arange(config.batch), group.size)[group.rank]
-    batch, numbers = Batch(rows, *shards.rows(0, len(rows))), itertools.count()
+    batch = Batch(rows, *shards.rows(0, len(rows)))
+    numbers = itertools.count()
     for count in (2, steps):
         started = time.perf_counter()
         [stepper(next(numbers), batch) for _ in range(count)][-1].gradient_norm.item()
@@ -46,13 +48,15 @@ def _steady_rate(config: StageConfig, group: ProcessGroup, events: Events) -> tu
 
     before = _bare_rate(config, group, 2 * _STEPS)
     loop.train([config], group, dataclasses.replace(events, emit=emit))
-    first, last = min(logged), config.max_steps - 1
+    first = min(logged)
+    last = config.max_steps - 1
     whole = (last - first) * config.batch / (logged[last] - logged[first])
     return whole, statistics.fmean([before, _bare_rate(config, group, 2 * _STEPS)])
 
 
 def _two_workers(config: StageConfig, group: ProcessGroup, events: Events) -> tuple[float, float]:
-    together, apart = [], []
+    together = []
+    apart = []
     for _ in range(_ROUNDS):
         together.append(_bare_rate(values.changed(config, batch=2 * config.batch), group, _STEPS))
         apart.append(sum(group.gather(_bare_rate(config, ProcessGroup(group.device), _STEPS))))
@@ -60,6 +64,7 @@ def _two_workers(config: StageConfig, group: ProcessGroup, events: Events) -> tu
 
 
 def run(inputs: Inputs) -> Iterator[Result]:
+    """Yields the rates of whole jobs."""
     data = fixtures.shards(inputs.scratch, None, 5000)
     config = values.changed(
         fixtures.preset("small", "pretrain"),

@@ -15,6 +15,7 @@ _BATCH = 512
 
 
 def run(inputs: Inputs) -> Iterator[Result]:
+    """Yields the loader's rates."""
     folder = fixtures.shards(inputs.scratch, inputs.data, 50_000)
     manifest = Shards(folder).manifest
     steps = max(manifest.count // _BATCH, 1)

@@ -28,7 +28,8 @@ from tcm_ray.training.draws import draw
 
 def lively(spec: BackboneSpec, seed: int = 0) -> Backbone:
     """Random weights with which every layer matters. Fresh ones start with most of the network switched off."""
-    network, random = building.fresh(spec, seed), torch.Generator().manual_seed(seed)
+    network = building.fresh(spec, seed)
+    random = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for layer in network.modules():
             if type(layer) is layers.Layer:
@@ -57,7 +58,10 @@ class PlainNetwork(torch.nn.Module):
         self, network: Backbone, dropout: float | None = 0, up_to: int | None = None, half: bool = False
     ) -> None:
         super().__init__()
-        self.network, self.dropout, self.up_to, self.in_float16 = copy.deepcopy(network), dropout or 0, up_to, half
+        self.network = copy.deepcopy(network)
+        self.dropout = dropout or 0
+        self.up_to = up_to
+        self.in_float16 = half
         for weight in self.network.parameters():
             weight.data = weight.data.clone(memory_format=torch.contiguous_format)
         for layer in self.network.modules():
@@ -68,15 +72,18 @@ class PlainNetwork(torch.nn.Module):
         if isinstance(self.network, StockBackbone):
             return self.network.module(x, noise_label, labels if self.network.spec.classes else None)
         assert isinstance(self.network, BlockBackbone)
-        rate, up_to = self.dropout, self.up_to or math.inf
+        rate = self.dropout
+        up_to = self.up_to or math.inf
 
         class PlainContext(Context):
             def drop(self, x: Tensor) -> Tensor:
                 return F.dropout(x, rate if x.shape[-1] <= up_to else 0)
 
-        embedding, kept = self.network.embed(noise_label, labels), list[Tensor]()
+        embedding = self.network.embed(noise_label, labels)
+        kept = list[Tensor]()
         if self.in_float16:  # every activation, as EDM2 is trained; autocast would keep its norms' results in float32
-            x, embedding = x.half(), embedding.half()
+            x = x.half()
+            embedding = embedding.half()
         for block in self.network.blocks():
             x = block(x, PlainContext(embedding, kept.pop() if block.takes_skip else None, None, EXACT))
             if block.keeps_skip:
@@ -85,8 +92,11 @@ class PlainNetwork(torch.nn.Module):
 
 
 class PlainStepper:
+    """Makes a consistency stage's updates plainly."""
+
     def __init__(self, config: StageConfig, denoiser: Denoiser, device: torch.device, half: bool = False) -> None:
-        self.config, self.device = config, device
+        self.config = config
+        self.device = device
         self.preconditioner = denoiser.preconditioner.to(device)
         self.time_range = denoiser.time_range
         plain = functools.partial(PlainNetwork, denoiser.backbone, config.dropout, config.dropout_up_to, half)
@@ -102,7 +112,8 @@ class PlainStepper:
         return self.preconditioner(functools.partial(network, labels=labels), x, t)
 
     def __call__(self, step: int, images: Tensor, labels: Tensor, noise: Tensor) -> float:
-        config, total = self.config, 0.0
+        config = self.config
+        total = 0.0
         draws = draw(config.objective, config.seed, step, config.gap_min, self.time_range, np.arange(config.batch))
         drawn = [torch.from_numpy(a).to(self.device) for a in (draws.t, draws.r, draws.weights, draws.teacher)]
         pieces = (tensor.split(config.micro_batch or config.batch) for tensor in (images, labels, noise, *drawn))

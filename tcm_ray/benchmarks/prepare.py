@@ -24,7 +24,8 @@ def _files(source: str) -> Iterator[tuple[str, bytes]]:
 def _plain(source: str, destination: str, size: int) -> float:
     import webdataset
 
-    started, count = time.perf_counter(), 0
+    started = time.perf_counter()
+    count = 0
     with webdataset.ShardWriter(f"{destination}/plain-%06d.tar", maxcount=10_000, verbose=0) as shards:
         for count, (name, content) in enumerate(_files(source), 1):
             image = ImageOps.fit(Image.open(io.BytesIO(content)).convert("RGB"), (size, size))
@@ -40,6 +41,7 @@ def _ours(source: str, scratch: str, size: int) -> tuple[float, float]:
 
 
 def run(inputs: Inputs) -> Iterator[Result]:
+    """Yields the rates of preparing."""
     cases = {"small-images": (50_000, 32, 32, 32), "camera-jpegs": (60, 4032, 3024, 64)}
     for name, (count, width, height, size) in cases.items():
         if name in inputs.names:

@@ -22,8 +22,11 @@ _CASES: dict[str, SamplingPrecision] = {"cifar10": "float32", "cifar10-bfloat16"
 
 
 def run(inputs: Inputs) -> Iterator[Result]:
-    device, spec = best_device(), new_backbone(fixtures.preset("cifar10", "stage2"), 32, 3, 0)
-    network, info = lively(spec).to(device), ModelInfo(stage="stage1", backbone=spec)
+    """Yields the sampling rates."""
+    device = best_device()
+    spec = new_backbone(fixtures.preset("cifar10", "stage2"), 32, 3, 0)
+    network = lively(spec).to(device)
+    info = ModelInfo(stage="stage1", backbone=spec)
     on_gpu = device.type == "cuda"
     count, batches = (256, 8) if on_gpu else (16, 1)
     plain = functools.partial(PlainNetwork(network), labels=None)

@@ -33,7 +33,9 @@ def _is_free(port: int) -> bool:
 
 async def _load(port: int, clients: int, duration: float) -> tuple[float, float]:
     """Requests a second and their median seconds, from clients that each wait for their answer."""
-    waits, seeds, began = list[float](), itertools.count(), time.perf_counter()
+    waits = list[float]()
+    seeds = itertools.count()
+    began = time.perf_counter()
 
     async def client(session: aiohttp.ClientSession) -> None:
         while (started := time.perf_counter()) < began + duration:
@@ -53,6 +55,7 @@ def _measure(port: int) -> tuple[float, float]:
 
 
 def run(inputs: Inputs) -> Iterator[Result]:
+    """Yields the server's latency and rates."""
     model = storage.absolute(inputs.model or f"{inputs.scratch}/generator")
     if not inputs.model:
         model_folder.save(model, ModelInfo(stage="stage1", backbone=_STAND_IN), lively(_STAND_IN).state_dict())

@@ -37,7 +37,9 @@ def _time_step(
 ) -> tuple[float, float, str, float]:
     """Images a second, peak megabytes, the precision, and the seconds until the first step had ended."""
     started = time.perf_counter()
-    device, network, steps = best_device(), Denoiser(lively(spec), scalings), itertools.count()
+    device = best_device()
+    network = Denoiser(lively(spec), scalings)
+    steps = itertools.count()
     on_gpu = device.type == "cuda"
     torch.backends.cudnn.benchmark = not ours  # the baseline has one shape to tune for
     random = np.random.default_rng(0)
@@ -74,12 +76,15 @@ def share_of_peak(spec: BackboneSpec, passes_a_second: float, precision: str) ->
 
 
 def run(inputs: Inputs) -> Iterator[Result]:
+    """Yields the training rates."""
     on_gpu = best_device().type == "cuda"
     compiles = on_gpu if inputs.compile is None else inputs.compile
     for case, (preset, stage, classes, cpu_rows, gpu_rows) in _CASES.items():
-        base, (batch, micro_batch) = fixtures.preset(preset, stage), gpu_rows if on_gpu else cpu_rows
+        base = fixtures.preset(preset, stage)
+        (batch, micro_batch) = gpu_rows if on_gpu else cpu_rows
         base = values.changed(base, batch=batch, micro_batch=micro_batch, compile=compiles)
-        spec, baseline = new_backbone(base, base.size or 0, 3, classes), None
+        spec = new_backbone(base, base.size or 0, 3, classes)
+        baseline = None
         scalings: PreconditionerSpec = EDMSpec()
         if case.startswith("diffusers"):
             spec, scalings = fixtures.ddpm_cifar10()

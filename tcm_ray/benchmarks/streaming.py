@@ -76,6 +76,7 @@ def _ours(folder: str, scratch: str) -> float:
 
 
 def run(inputs: Inputs) -> Iterator[Result]:
+    """Yields the figures for others' shards."""
     scratch = inputs.scratch
     sizes = {name: size for name, size in (("first-epoch", 64), ("first-epoch-256", 256)) if name in inputs.names}
     pattern = write(f"{scratch}/shards", _SHARDS) if sizes else ""

@@ -12,6 +12,7 @@ from tcm_ray.io.documents import explain
 
 
 def parse[T](options: type[T], command: str, arguments: list[str], default: T | None = None) -> T:
+    """Parses a command's arguments, or ends with its help or an error."""
     kind: Any = options
     parsed, left_over = tyro.cli(
         kind,

@@ -20,7 +20,8 @@ from tcm_ray.models import model_folder
 if TYPE_CHECKING:
     import numpy as np
 
-MAX_IMAGES, MAX_GRID_IMAGES = 10_000_000, 4096
+MAX_IMAGES = 10_000_000
+MAX_GRID_IMAGES = 4096
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class SampleOptions:
 
 
 def parse_seeds(text: str) -> list[range]:
+    """Reads numbers and ranges such as 1,5,10-12."""
     ranges = []
     for part in re.sub(r"\s*[-–]\s*", "-", text).replace(",", " ").split() or [text]:
         found = re.fullmatch(r"(\d{1,19})(?:-(\d{1,19}))?", part)
@@ -59,8 +61,10 @@ def parse_seeds(text: str) -> list[range]:
 
 def main(command: str, arguments: list[str]) -> None:
     options = parse(SampleOptions, command, arguments)
-    ranges, out = parse_seeds(options.seeds), storage.absolute(options.out)
-    count, suffix = sum(map(len, ranges)), out.lower().rpartition(".")[2]
+    ranges = parse_seeds(options.seeds)
+    out = storage.absolute(options.out)
+    count = sum(map(len, ranges))
+    suffix = out.lower().rpartition(".")[2]
     if suffix == "png" and count > MAX_GRID_IMAGES:
         raise TcmError(f"a grid holds at most {MAX_GRID_IMAGES:,} images; write an .npz file or a folder")
     if suffix in ("jpg", "jpeg", "webp", "gif", "npy", "zip"):

@@ -19,6 +19,8 @@ _THREADS_BESIDE_A_GPU = 4
 
 
 class NodeGroup(NamedTuple):
+    """Nodes of one kind: what each has, and how many there can be."""
+
     cpus: int
     gpus: int
     nodes: int
@@ -26,6 +28,8 @@ class NodeGroup(NamedTuple):
 
 @dataclass(frozen=True)
 class Request:
+    """What a job asks of the cluster."""
+
     workers: int
     least_workers: int
     gpu: bool
@@ -101,6 +105,7 @@ def check_visible(paths: list[str]) -> None:
 
 
 def check_live_nodes_see(paths: list[str]) -> None:
+    """Refuses local paths that another node lacks."""
     others = [n["NodeID"] for n in ray.nodes() if n["Alive"] and n["NodeID"] != ray.get_runtime_context().get_node_id()]
     check = ray.remote(num_cpus=0)(check_visible)
     placed = [check.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=True)) for node in others]

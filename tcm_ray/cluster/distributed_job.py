@@ -67,9 +67,12 @@ def run[T](
 
 
 def _listen(queue: Any, fitting: Background, listener: Events, request: capacity.Request) -> Any:
-    handled, began, waiting = 0, time.monotonic(), True
+    handled = 0
+    began = time.monotonic()
+    waiting = True
     while True:
-        running, stop = fitting.busy, listener.stop_requested()
+        running = fitting.busy
+        stop = listener.stop_requested()
         received, ending, attempts = ray.get(queue.collect.remote(handled, stop))
         for event in received:
             listener.emit(event)

@@ -18,6 +18,8 @@ _SAME_FAILURES = 3
 
 @ray.remote(num_cpus=0)
 class EventQueue:
+    """The actor between a job's leader and its driver."""
+
     def __init__(self) -> None:
         self.events: list[Event] = []
         self.posted = self.handled = self.attempts = 0
@@ -54,8 +56,10 @@ class EventQueue:
             self.end(TcmError(f"a worker failed {_SAME_FAILURES} times in the same way: {description}"))
 
     def collect(self, handled: int, stop: bool) -> tuple[list[Event], list[Any], int]:
-        self.handled, self.stop = handled, stop
-        events, self.events = self.events, []
+        self.handled = handled
+        self.stop = stop
+        events = self.events
+        self.events = []
         return events, self.ending, self.attempts
 
 
@@ -63,8 +67,11 @@ class Sender:
     """The leader's end. It posts from a thread, so that the step never waits for Ray."""
 
     def __init__(self, queue: Any) -> None:
-        self._queue, self._events = queue, list[Event]()
-        self._queueing, self._posting, self._closed = threading.Lock(), threading.Lock(), threading.Event()
+        self._queue = queue
+        self._events = list[Event]()
+        self._queueing = threading.Lock()
+        self._posting = threading.Lock()
+        self._closed = threading.Event()
         self.stop = False
         threading.Thread(target=self._keep_posting, daemon=True).start()
 
@@ -77,7 +84,8 @@ class Sender:
     def _post(self) -> bool:
         with self._posting:
             with self._queueing:
-                events, self._events = self._events, []
+                events = self._events
+                self._events = []
             self.stop, handled = ray.get(self._queue.post.remote(events))
         return handled
 

@@ -25,7 +25,8 @@ _REPORT_INTERVAL_SECONDS = 300
 @contextlib.contextmanager
 def recording(group: str) -> Iterator[Callable[[Event], None]]:
     """Keeps a run's report and its W&B mirror up to date."""
-    tracker, reported = tracking.Tracker(group), time.monotonic()
+    tracker = tracking.Tracker(group)
+    reported = time.monotonic()
 
     def on_event(event: Event) -> None:
         nonlocal reported

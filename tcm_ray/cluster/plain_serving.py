@@ -25,6 +25,7 @@ class _Plain:
 
 
 def start(model: str, port: int) -> None:
+    """Deploys the baseline on loopback."""
     request = capacity.request(capacity.node_groups(), 1, None)
     options = {"num_cpus": request.threads, "num_gpus": int(request.gpu)}
     deployment = serve.deployment(_Plain, ray_actor_options=options, logging_config={"enable_access_log": False})

@@ -34,7 +34,8 @@ class _FileBackend(Backend):
     share_cuda_visible_devices = True
 
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
-        address, size = f"file://{backend_config.folder}/{uuid.uuid4().hex}", len(worker_group)
+        address = f"file://{backend_config.folder}/{uuid.uuid4().hex}"
+        size = len(worker_group)
         joining = (backend_config.backend, address, size)
         ray.get([worker_group.execute_single_async(rank, _join, rank, *joining) for rank in range(size)])
 

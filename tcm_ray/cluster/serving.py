@@ -35,6 +35,8 @@ class Arguments(Record):
 
 @serve.ingress()
 class Replica:
+    """One copy of the model behind the routes."""
+
     def __init__(
         self,
         precision: SamplingPrecision,
@@ -115,6 +117,7 @@ def application(args: dict[str, Any]) -> serve.Application:
 
 
 def start(arguments: dict[str, Any], host: str, port: int) -> None:
+    """Deploys the application, and returns when it answers."""
     run(application(arguments), host, port)
 
 

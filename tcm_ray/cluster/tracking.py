@@ -20,6 +20,7 @@ class Mirror(Document):
 
 
 def check_login() -> None:
+    """Refuses to begin a run that could not log."""
     require("wandb", "wandb", "--wandb")
     import wandb
 
@@ -32,6 +33,8 @@ def check_login() -> None:
 
 
 class Tracker:
+    """Takes a job's events, and passes those of stages with `wandb` on."""
+
     def __init__(self, group: str) -> None:
         self._group = group
         self._run: Any = None

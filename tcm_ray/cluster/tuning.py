@@ -41,7 +41,8 @@ class _TrainJob(tune.Trainable):
 
     def setup(self, config: dict[str, Any]) -> None:
         self._news: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
-        self._go_on, self._stop = threading.Semaphore(0), threading.Event()
+        self._go_on = threading.Semaphore(0)
+        self._stop = threading.Event()
         self._scored = False
         self._best = math.inf
         self._job = threading.Thread(target=self._train, kwargs=config["job"](), daemon=True)
@@ -106,7 +107,9 @@ class _TrialSearcher(Searcher):
 
     def __init__(self, history: TrialHistory, space: Space, describe_job: Callable[[Trial], dict[str, Any]]) -> None:
         super().__init__("score", "min")
-        self._history, self._space, self._describe_job = history, space, describe_job
+        self._history = history
+        self._space = space
+        self._describe_job = describe_job
         self._cut_off = [trial for trial in history.record.trials if trial.state == "running"]
         self.remaining = len(self._cut_off) + max(space.size - len(history.record.trials), 0)
 
@@ -136,7 +139,9 @@ class _TrialScheduler(ASHAScheduler):
 
     def __init__(self, history: TrialHistory, base: StageConfig, grace_steps: int | None) -> None:
         super().__init__("step", "score", "min", base.max_steps, grace_steps or 1, _REDUCTION, stop_last_trials=False)
-        self._history, self._last_step, self._stops_early = history, base.max_steps, grace_steps is not None
+        self._history = history
+        self._last_step = base.max_steps
+        self._stops_early = grace_steps is not None
         self.error: str | None = None
         for trial in history.record.trials:
             for step, score in trial.scores.items():
@@ -155,7 +160,8 @@ class _TrialScheduler(ASHAScheduler):
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         if "score" not in result or result.get("done"):
             return self.CONTINUE
-        ours, step = self._history.record.trials[trial.config["number"]], result["step"]
+        ours = self._history.record.trials[trial.config["number"]]
+        step = result["step"]
         verdict = self._verdict(ours.number, step, result["score"])
         ours = ours.changed(steps=step, scores=ours.scores | {step: result["score"]})
         self._settle(ours.changed(state="stopped") if verdict == self.STOP else ours)
@@ -166,10 +172,8 @@ class _TrialScheduler(ASHAScheduler):
         if "error" in result:
             self.error = f"trial {ours.number}: {result['error']}"
         elif "state" in result:
-            rows, metric = (
-                records.read_rows(storage.join(self._history.trial_run(ours.number), STAGE)),
-                self._history.record.metric,
-            )
+            rows = records.read_rows(storage.join(self._history.trial_run(ours.number), STAGE))
+            metric = self._history.record.metric
             scores = {row["step"]: row[metric] for row in rows if metric and metric in row}
             self._settle(ours.changed(state=result["state"], steps=rows[-1]["step"] if rows else 0, scores=scores))
 
@@ -217,7 +221,8 @@ def run_trials(
             "install": context.capture(),
         }
 
-    searcher, scheduler = _TrialSearcher(history, space, describe_job), _TrialScheduler(history, base, grace_steps)
+    searcher = _TrialSearcher(history, space, describe_job)
+    scheduler = _TrialScheduler(history, base, grace_steps)
     if not searcher.remaining:
         return None
     say(

@@ -260,6 +260,7 @@ class StageConfig(StageSettings, SharedSettings):
 
 
 def field_names(settings: type) -> set[str]:
+    """The names of a dataclass's fields."""
     return {field.name for field in dataclasses.fields(settings)}
 
 

@@ -82,7 +82,8 @@ def _items(name: str, text: str) -> list[str]:
     if name not in _WHOLE and "." not in text:
         for word in re.split(r",?\s+", text):
             if re.fullmatch(r"\d+,\d+", word):
-                one, two = word.replace(",", "."), word.replace(",", ", ")
+                one = word.replace(",", ".")
+                two = word.replace(",", ", ")
                 raise TcmError(f"{name}: {word} could be one number or two; write {one} or [{two}]")
     return text.replace(",", " ").split()
 

@@ -14,10 +14,14 @@ import numpy as np
 
 TAR_END = bytes(2 * tarfile.BLOCKSIZE)
 _UP_FILTER = 2
-_BEFORE_PIXELS, _AFTER_PIXELS = 41, 16  # signature, IHDR and IDAT's start; IDAT's CRC and IEND
+# signature, IHDR and IDAT's start; IDAT's CRC and IEND
+_BEFORE_PIXELS = 41
+_AFTER_PIXELS = 16
 
 
 class Samples(NamedTuple):
+    """Images with their labels."""
+
     images: np.ndarray  # uint8 (N, H, W, C)
     labels: np.ndarray  # int64 (N,); −1 where there are none
 
@@ -33,6 +37,7 @@ def _member(name: str, content: bytes) -> bytes:
 
 
 def encode(first_key: int, samples: Samples, sources: list[str]) -> bytes:
+    """The tar members of a run of samples, numbered from `first_key`."""
     count, height, width, channels = samples.images.shape
     filtered = np.full((count, height, 1 + width * channels), _UP_FILTER, np.uint8)
     filtered[..., 1:] = np.diff(samples.images.reshape(count, height, -1), axis=1, prepend=np.uint8(0))
@@ -52,9 +57,12 @@ def encode(first_key: int, samples: Samples, sources: list[str]) -> bytes:
 def decode(block: bytes, shape: tuple[int, int, int]) -> Samples:
     """The inverse of `encode`, for bytes that passed their checksum."""
     height, width, channels = shape
-    filtered, labels, offset = [], [], 0
+    filtered = []
+    labels = []
+    offset = 0
     while offset < len(block):
-        suffix, length = block[offset + 10 : offset + 13], int(block[offset + 124 : offset + 135], 8)
+        suffix = block[offset + 10 : offset + 13]
+        length = int(block[offset + 124 : offset + 135], 8)
         offset += tarfile.BLOCKSIZE
         if suffix == b"png":
             filtered.append(zlib.decompress(block[offset + _BEFORE_PIXELS : offset + length - _AFTER_PIXELS]))

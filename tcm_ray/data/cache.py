@@ -21,18 +21,24 @@ from tcm_ray.io import storage
 
 _PAGE = 4096
 _CHECKSUM = 8
-_FREE_SHARE, _MOST_FREE_BYTES = 0.1, 10 << 30  # of the disk, beside what the caller reserves
+# of the disk, beside what the caller reserves
+_FREE_SHARE = 0.1
+_MOST_FREE_BYTES = 10 << 30
 
 
 class BlockCache:
+    """One data set's part of the cache."""
+
     def __init__(self, manifest: Manifest, limit_bytes: int) -> None:
-        self._manifest, self._limit = manifest, limit_bytes
+        self._manifest = manifest
+        self._limit = limit_bytes
         self._folder = storage.cache_folder("blocks")
         self._path = self._folder / f"{manifest.fingerprint}.blocks"
         self._reserved = 0
         self._path.touch()
         self._file = open(self._path, "r+b", buffering=0)  # noqa: SIM115 - lives as long as the cache
-        self._processes, self._threads = FileLock(self._folder / "lock"), threading.Lock()
+        self._processes = FileLock(self._folder / "lock")
+        self._threads = threading.Lock()
         self._sample_bytes = 8 + math.prod(manifest.image_shape)
         self._slot = -(-(_CHECKSUM + manifest.block_samples * self._sample_bytes) // _PAGE) * _PAGE
 

@@ -15,6 +15,8 @@ from tcm_ray.data.shards import Shards
 
 
 class Batch(NamedTuple):
+    """One worker's share of a step's images."""
+
     rows: np.ndarray  # places in the global batch
     images: np.ndarray
     labels: np.ndarray
@@ -23,6 +25,7 @@ class Batch(NamedTuple):
 def batches(
     shards: Shards, batch: int, seed: int, first_step: int = 0, rank: int = 0, workers: int = 1
 ) -> Generator[Batch, None, None]:
+    """Yields a worker's share of each step from `first_step` on, for ever."""
     per_block = shards.manifest.block_samples
     order = SampleOrder(shards.manifest.count, per_block, seed)
     # A block is asked for about half its lifetime ahead, and is dropped when no planned step holds it any more.
@@ -48,11 +51,15 @@ def batches(
 
 
 def _assemble(shards: Shards, rows: np.ndarray, samples: np.ndarray, futures: dict[int, Future[Samples]]) -> Batch:
-    images, labels = np.empty((len(rows), *shards.manifest.image_shape), np.uint8), np.empty(len(rows), np.int64)
+    images = np.empty((len(rows), *shards.manifest.image_shape), np.uint8)
+    labels = np.empty(len(rows), np.int64)
     by_block = samples.argsort()
     numbers, offsets = np.divmod(samples[by_block], shards.manifest.block_samples)
     bounds = [*np.searchsorted(numbers, list(futures)).tolist(), len(rows)]
     for future, (start, stop) in zip(futures.values(), itertools.pairwise(bounds), strict=True):
-        block, places, wanted = future.result(), by_block[start:stop], offsets[start:stop]
-        images[places], labels[places] = block.images[wanted], block.labels[wanted]
+        block = future.result()
+        places = by_block[start:stop]
+        wanted = offsets[start:stop]
+        images[places] = block.images[wanted]
+        labels[places] = block.labels[wanted]
     return Batch(rows, images, labels)

@@ -88,6 +88,7 @@ def holds_shards(folder: str) -> bool:
 
 
 def read(folder: str) -> Manifest:
+    """Reads the manifest in a folder of shards."""
     try:
         return Manifest.read(storage.join(folder, NAME))
     except MissingError as error:

@@ -24,10 +24,12 @@ def is_named(source: str) -> bool:
 
 
 def class_names(sources: list[str]) -> tuple[str, ...]:
+    """The names of a well-known data set's classes, where its files have only numbers."""
     return _FASHION if sources == ["fashion-mnist"] and is_named(sources[0]) else ()
 
 
 def locations(source: str) -> list[str]:
+    """The files or folders that a typed source stands for."""
     if is_named(source):
         return [_digits() if source == "digits" else _fetch(source)]
     location = storage.absolute(source)

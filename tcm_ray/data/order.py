@@ -11,8 +11,11 @@ _MANY_SAMPLES = 2**17
 
 
 class SampleOrder:
+    """The order of a data set's samples, for one seed."""
+
     def __init__(self, count: int, block_samples: int, seed: int) -> None:
-        self.count, self.seed = count, seed
+        self.count = count
+        self.seed = seed
         self.lanes = min(count, 256 if count >= _MANY_SAMPLES else 64)
         # Bit-reversed turns spread any stretch of the stream evenly over the workers.
         self._lane_of_turn = np.array(sorted(range(self.lanes), key=lambda lane: f"{lane:08b}"[::-1]))
@@ -37,7 +40,8 @@ class SampleOrder:
         depth, turns = np.divmod(within, self.lanes)
         lanes = self._lane_of_turn[turns]
         rows = np.flatnonzero(lanes * workers // self.lanes == rank)
-        places, epochs = self._lane_starts[lanes[rows]] + depth[rows], epochs[rows]
+        places = self._lane_starts[lanes[rows]] + depth[rows]
+        epochs = epochs[rows]
         samples = np.empty(len(rows), np.int64)
         for epoch in np.unique(epochs):
             samples[epochs == epoch] = self._shuffled(int(epoch))[places[epochs == epoch]]

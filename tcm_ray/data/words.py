@@ -44,10 +44,12 @@ _remembered_key = functools.lru_cache(maxsize=1024)(key)
 
 
 def is_images(word: str) -> bool:
+    """Whether a name says that it holds images."""
     return bool(IMAGES.fullmatch(word))
 
 
 def is_masks(word: str) -> bool:
+    """Whether a name says that it holds masks."""
     return bool(MASKS.fullmatch(word))
 
 

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_KID_SUBSETS, _KID_SUBSET_SIZE = 100, 1000
+_KID_SUBSETS = 100
+_KID_SUBSET_SIZE = 1000
 _NEIGHBOURS = 3
 _ROWS_AT_ONCE = 1024
 _ROUNDING = 1e-15  # smaller eigenvalues, beside the largest, are noise that a root would magnify
@@ -15,6 +16,8 @@ _ROUNDING = 1e-15  # smaller eigenvalues, beside the largest, are noise that a r
 
 @dataclass(frozen=True)
 class Gaussian:
+    """The mean and covariance of features."""
+
     mean: Tensor
     covariance: Tensor
 
@@ -60,7 +63,8 @@ def coverage(points: Tensor, centres: Tensor) -> float:
 
     Precision is the coverage of samples by real images, and recall the reverse.
     """
-    points, centres = points.double(), centres.double()
+    points = points.double()
+    centres = centres.double()
     nearest = min(_NEIGHBOURS + 1, len(centres))
     radii = [torch.cdist(part, centres).topk(nearest, largest=False)[0][:, -1] for part in centres.split(_ROWS_AT_ONCE)]
     inside = [(torch.cdist(part, centres) <= torch.cat(radii)).any(1) for part in points.split(_ROWS_AT_ONCE)]

@@ -25,12 +25,16 @@ from tcm_ray.runtime.hardware import seeded, without_tf32
 
 
 class Features(NamedTuple):
+    """What a feature network gives for each image."""
+
     vectors: Tensor
     logits: Tensor | None = None  # Inception's, for its score
 
 
 @dataclass(frozen=True)
 class Extractor:
+    """A feature network, called with images in any number."""
+
     identity: str  # names the network and its weights
     metric: str  # what its Fréchet distance is called
     width: int
@@ -67,7 +71,8 @@ def _random(path: None, device: torch.device) -> Extractor:
         kernels.append(kernel.contiguous(memory_format=torch.channels_last))
 
     def run(images: Tensor) -> Features:
-        x, pooled = from_pixels(images.to(device)), []
+        x = from_pixels(images.to(device))
+        pooled = []
         for layer, kernel in enumerate(kernels):
             x = F.conv2d(F.avg_pool2d(x, 2, ceil_mode=True) if layer else x, kernel, padding=1).relu_()
             pooled.append(F.adaptive_avg_pool2d(x, 2 if layer == 2 else 1).flatten(1))
@@ -148,7 +153,8 @@ def _resnet(path: str, device: torch.device) -> Extractor:
     """Learnt features that a CPU can afford: ResNet-18's last layer, on images resized to 64×64."""
     from torchvision.models import resnet18
 
-    network, file = resnet18().eval(), f"{path}/{weight_files.TENSORS}"
+    network = resnet18().eval()
+    file = f"{path}/{weight_files.TENSORS}"
     try:
         network.load_state_dict(read_tensors(file))
     except RuntimeError as error:
@@ -180,5 +186,6 @@ def extractor(name: FeatureName, weights: str | None, device: torch.device) -> E
 
 @functools.lru_cache(maxsize=3)
 def load_extractor(name: FeatureName, weights: str | None, device: torch.device, revision: str | None) -> Extractor:
+    """Loads a feature network. `revision` only keys the cache."""
     with seeded(0):  # building one would use up the caller's random numbers
         return _EXTRACTORS[name](weight_files.locate(name, weights), device)

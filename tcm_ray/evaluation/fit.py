@@ -6,6 +6,7 @@ from tcm_ray.models.model_folder import ModelInfo
 
 
 def check_pixels(info: ModelInfo, manifest: Manifest, model: str) -> None:
+    """Refuses a model for another size or number of channels."""
     spec = info.backbone
     if (spec.size, spec.channels) != (manifest.size, manifest.channels):
         raise TcmError(
@@ -16,7 +17,8 @@ def check_pixels(info: ModelInfo, manifest: Manifest, model: str) -> None:
 
 def check_classes(info: ModelInfo, manifest: Manifest, model: str) -> None:
     """A model without classes ignores the data's. Bare numbers, as an import has, match any names."""
-    ours, theirs = info.class_names, manifest.class_names
+    ours = info.class_names
+    theirs = manifest.class_names
     if ours and len(ours) != len(theirs):
         raise TcmError(f"{model}: has {len(ours)} classes, but the data has {len(theirs)}")
     if ours and ours != theirs and sorted(ours) == sorted(theirs):

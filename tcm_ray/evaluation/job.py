@@ -19,11 +19,15 @@ from tcm_ray.models.model_folder import ModelInfo
 from tcm_ray.runtime.distributed import ProcessGroup
 from tcm_ray.runtime.hardware import keep_freed_memory
 
-_LOWEST_MID_TIME, _HIGHEST_MID_TIME, _MID_TIMES = 0.2, 16.0, 8
+_LOWEST_MID_TIME = 0.2
+_HIGHEST_MID_TIME = 16.0
+_MID_TIMES = 8
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """What to score, against what, and how."""
+
     subject: str  # a generator folder, or shards of the images to score
     is_model: bool
     real: str  # shards, or a published reference
@@ -67,7 +71,8 @@ class Evaluation:
 
     def _search(self, generator: Generator, scorer: Scorer) -> dict[str, float]:
         """Tries mid times from t′ up, and leaves the best in the generator."""
-        info, lowest = generator.info, generator.info.t_prime or _LOWEST_MID_TIME
+        info = generator.info
+        lowest = generator.info.t_prime or _LOWEST_MID_TIME
         highest = max(lowest, min(_HIGHEST_MID_TIME, generator.denoiser.time_range.highest))
         grid = np.geomspace(lowest, highest, _MID_TIMES)[1:].round(3).clip(lowest, highest)
         found = {}

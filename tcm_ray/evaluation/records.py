@@ -17,10 +17,12 @@ Row = dict[str, Any]
 
 
 def grid_location(folder: str, step: int, calls: int) -> str:
+    """Where the grid of samples of a step is."""
     return storage.join(folder, "pictures", f"step-{step:07d}-calls-{calls}.png")
 
 
 def read_rows(folder: str) -> list[Row]:
+    """Reads a stage's metrics.jsonl; without one there are no rows."""
     location = storage.join(folder, METRICS)
     *lines, last = storage.read(location).split(b"\n") if storage.exists(location) else [b""]
     with contextlib.suppress(ValueError):  # it is cut short where a job was killed as it wrote

@@ -22,6 +22,8 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Reference:
+    """The real images' statistics, and which images they are of."""
+
     summary: Summary
     fingerprint: str
 
@@ -55,6 +57,7 @@ def of_shards(
     with_vectors: bool,
     on_progress: Callable[[int, int], None],
 ) -> Reference:
+    """Reads a data set's statistics, or computes and keeps them."""
     name = f"{extractor.identity}-{shards.manifest.fingerprint}-v{FORMAT_VERSION}.npz"
     # The second place serves when the shards are read-only.
     places = [storage.join(shards.folder, "statistics", name), str(storage.cache_folder("statistics") / name)]

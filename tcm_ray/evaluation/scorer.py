@@ -31,8 +31,11 @@ class Scorer:
         all_metrics: bool = False,
         on_progress: Callable[[str, int, int], None] = lambda title, done, count: None,
     ) -> None:
-        self.real, self.extractors, self.group = real, extractors, group
-        self.all_metrics, self.on_progress = all_metrics, on_progress
+        self.real = real
+        self.extractors = extractors
+        self.group = group
+        self.all_metrics = all_metrics
+        self.on_progress = on_progress
         self.metric = extractors[0].metric
         told = functools.partial(on_progress, "reference statistics")
         self.references = [
@@ -50,11 +53,14 @@ class Scorer:
             extractor.metric: distances.frechet(summary.gaussian, real.summary.gaussian)
             for extractor, summary, real in zip(self.extractors, summaries, self.references, strict=True)
         }
-        ours, theirs = summaries[0].vectors, self.references[0].summary.vectors
+        ours = summaries[0].vectors
+        theirs = self.references[0].summary.vectors
         if ours is not None and theirs is not None:
-            ours, theirs = ours.to(self.group.device), theirs.to(self.group.device)
+            ours = ours.to(self.group.device)
+            theirs = theirs.to(self.group.device)
             score["kid"], score["kid_subset_std"] = distances.kid(ours, theirs)
-            score["precision"], score["recall"] = distances.coverage(ours, theirs), distances.coverage(theirs, ours)
+            score["precision"] = distances.coverage(ours, theirs)
+            score["recall"] = distances.coverage(theirs, ours)
         for summary in summaries:
             if self.all_metrics and summary.inception_score:
                 score["inception_score"], score["inception_score_split_std"] = summary.inception_score

@@ -14,13 +14,16 @@ from tcm_ray.runtime.distributed import ProcessGroup
 
 KEPT_VECTORS = 10_000  # for KID, precision and recall; everything else is a running sum
 CHUNK = 512  # the unit of work, so that batches are the same for any number of workers
-_SPLITS, _INCEPTION_CLASSES = 10, 1008
+_SPLITS = 10
+_INCEPTION_CLASSES = 1008
 
 Images = Callable[[int, int], np.ndarray]  # uint8 rows start..stop
 
 
 @dataclass(frozen=True)
 class Summary:
+    """What the metrics need of a set of images."""
+
     gaussian: Gaussian
     vectors: Tensor | None = None
     inception_score: tuple[float, float] | None = None
@@ -63,6 +66,7 @@ def summarise(
     keep: bool = False,
     on_progress: Callable[[int, int], None] = lambda done, count: None,
 ) -> list[Summary]:
+    """Passes the images through each extractor. With `keep`, the first vectors are kept too."""
     if count < 2:
         raise TcmError(f"a distance needs at least 2 images, not {count}")
     sums = [_Sums(extractor.width, count, keep, group.device) for extractor in extractors]

@@ -70,6 +70,7 @@ def _on_this_node(location: str, version: str | None = None) -> str:
 
 
 def inception_cache_path() -> Path:
+    """Where the standard Inception weights are kept once fetched."""
     return storage.cache_folder("weights") / storage.name(INCEPTION_URL)
 
 

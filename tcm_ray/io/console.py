@@ -69,6 +69,7 @@ def is_live() -> bool:
 
 
 def duration(seconds: float) -> str:
+    """Seconds as H:MM:SS."""
     return str(timedelta(seconds=round(seconds)))
 
 
@@ -79,7 +80,9 @@ class Bar:
         from rich.console import Console
         from rich.progress import BarColumn, Progress, TextColumn
 
-        self._title, self._total, self._unit = title, total, unit
+        self._title = title
+        self._total = total
+        self._unit = unit
         self._first = self._done = done
         self._started = self._logged = time.monotonic()
         self._live = is_live()
@@ -99,7 +102,8 @@ class Bar:
         self.update(self._done + count)
 
     def update(self, done: int, note: str = "") -> None:
-        self._done, now = done, time.monotonic()
+        self._done = done
+        now = time.monotonic()
         rate = (done - self._first) / max(now - self._started, 1e-9)
         status = f"{done:,}" + (f"/{self._total:,}" if self._total else "") + f"  {rate:,.4g} {self._unit}/s"
         if self._total and rate > 0:
@@ -118,6 +122,7 @@ class Bar:
 
 @contextmanager
 def progress(title: str, total: int | None, unit: str = "images") -> Iterator[Bar]:
+    """A progress bar for the block."""
     bar = Bar(title, total, unit)
     try:
         yield bar

@@ -59,6 +59,7 @@ class Document(Record):
 
 
 def parse_json(content: bytes, name: str, max_bytes: int) -> Any:
+    """Parses JSON of a limited size. `name` says whose it is in an error."""
     if len(content) > max_bytes:
         raise TcmError(f"{name}: larger than the limit of {max_bytes >> 20} MB")
     try:
@@ -68,6 +69,7 @@ def parse_json(content: bytes, name: str, max_bytes: int) -> Any:
 
 
 def write_json(location: str, content: Any) -> None:
+    """Writes plain values as a JSON file."""
     storage.write(location, _encoded(content))
 
 
@@ -76,6 +78,7 @@ def _encoded(content: Any) -> bytes:
 
 
 def explain(error: ValidationError) -> str:
+    """The first fault that pydantic found, as one line."""
     first = error.errors()[0]
     field = ".".join(str(part) for part in first["loc"])
     message = first["msg"].removeprefix("Value error, ")

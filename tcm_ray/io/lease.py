@@ -23,6 +23,8 @@ _MISSED_RENEWALS = 5
 
 
 class Lease(Document):
+    """lease.json."""
+
     token: str
     host: str
     process: int

@@ -7,7 +7,9 @@ import numpy as np
 from PIL import Image, PngImagePlugin
 
 _LEGIBLE_PIXELS = 64
-_PADDING, _PADDING_GREY = 4, 128  # apart from both black and white pictures
+# apart from both black and white pictures
+_PADDING = 4
+_PADDING_GREY = 128
 
 
 def png(image: np.ndarray, origin: str = "") -> bytes:

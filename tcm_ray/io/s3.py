@@ -37,6 +37,7 @@ class _NotImplementedError(TcmError):
 
 
 def client() -> Any:
+    """This process's boto3 client."""
     with _creating:
         return _client(os.getpid(), os.environ.get("AWS_ENDPOINT_URL"))
 
@@ -101,7 +102,8 @@ def _patiently[T](location: str, action: Callable[[], T]) -> T:
 
 
 def _raise_if_final(location: str, response: dict[str, Any]) -> None:
-    code, status = response["Error"].get("Code"), response["ResponseMetadata"]["HTTPStatusCode"]
+    code = response["Error"].get("Code")
+    status = response["ResponseMetadata"]["HTTPStatusCode"]
     if status == 501 or code == "NotImplemented":
         raise _NotImplementedError(f"{location}: the server does not implement this request")
     if status >= 500 or status == 429 or code in _TRANSIENT_CODES:
@@ -123,6 +125,7 @@ def _head(location: str) -> dict[str, Any]:
 
 
 def size(location: str) -> int | None:
+    """An object's length, or None if there is none."""
     try:
         return _head(location)["ContentLength"] if _address(location)["Key"] else None
     except MissingError:
@@ -130,10 +133,12 @@ def size(location: str) -> int | None:
 
 
 def revision(location: str) -> str:
+    """An object's ETag."""
     return _head(location)["ETag"]
 
 
 def list_files(folder: str) -> dict[str, int]:
+    """The size of every object below a prefix, by relative name."""
     bucket, prefix = _address(folder.rstrip("/") + "/").values()
 
     def listing() -> dict[str, int]:
@@ -148,7 +153,9 @@ class _Stream(io.RawIOBase):
     """An object's bytes from any offset. After a broken connection it asks for the rest of the same version."""
 
     def __init__(self, location: str, offset: int = 0, end: int | None = None) -> None:
-        self._location, self._offset, self._end = location, offset, end
+        self._location = location
+        self._offset = offset
+        self._end = end
         self._body: Any = None
         self._version: dict[str, str] = {}
 
@@ -183,7 +190,8 @@ class _Stream(io.RawIOBase):
             last = "" if self._end is None else self._end - 1
             wanted = {"Range": f"bytes={self._offset}-{last}"} if self._offset or self._end else {}
             response = client().get_object(**_address(self._location), **wanted, **self._version)
-            self._body, self._version = response["Body"], {"IfMatch": response["ETag"]}
+            self._body = response["Body"]
+            self._version = {"IfMatch": response["ETag"]}
             self._end = self._offset + response["ContentLength"]
         try:
             return self._body.read(count)
@@ -202,15 +210,18 @@ class _Stream(io.RawIOBase):
 
 
 def open_read(location: str) -> BinaryIO:
+    """A seekable stream of an object."""
     return io.BufferedReader(_Stream(location, end=_head(location)["ContentLength"]), buffer_size=1 << 18)
 
 
 def read(location: str, start: int, length: int | None) -> bytes:
+    """An object's bytes from `start` on."""
     with _Stream(location, start, start + length if length else None) as stream:
         return stream.readall()
 
 
 def download(location: str, path: str) -> None:
+    """Copies an object to a local file."""
     _patiently(location, lambda: client().download_file(Filename=path, **_address(location)))
 
 
@@ -255,6 +266,8 @@ def _guarded(location: str, guard: Guard | None, change: Callable[..., object]) 
 
 
 def upload(path: str, location: str, guard: Guard | None = None) -> None:
+    """Copies a local file to an object, in parts if it is large."""
+
     def change(**condition: str) -> None:
         _upload_conditions[location] = condition
         try:
@@ -266,10 +279,13 @@ def upload(path: str, location: str, guard: Guard | None = None) -> None:
 
 
 def write(location: str, content: bytes, guard: Guard | None = None) -> None:
+    """Stores bytes as an object."""
     _guarded(location, guard, functools.partial(client().put_object, Body=content, **_address(location)))
 
 
 def remove(location: str, guard: Guard | None = None) -> None:
+    """Removes an object, and all below it."""
+
     def delete(target: str, IfNoneMatch: str | None = None, **condition: str) -> None:
         if not IfNoneMatch:  # which means that it is not there
             client().delete_object(**_address(target), **condition)

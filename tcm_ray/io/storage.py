@@ -21,6 +21,7 @@ PARTIAL = ".partial-"
 
 
 def is_remote(location: str) -> bool:
+    """Whether the location is on S3."""
     return location.startswith(s3.SCHEME)
 
 
@@ -51,19 +52,23 @@ def absolute(location: Location) -> str:
 def is_inside(location: str, folder: str) -> bool:
     """Whether the location is the folder or lies below it, also by way of links."""
     if not is_remote(location):
-        location, folder = os.path.realpath(location), os.path.realpath(folder)
+        location = os.path.realpath(location)
+        folder = os.path.realpath(folder)
     return f"{location}/".startswith(f"{folder}/")
 
 
 def join(location: str, *names: str) -> str:
+    """A location below another."""
     return "/".join([location.rstrip("/"), *names])
 
 
 def name(location: str) -> str:
+    """A location's last part."""
     return location.rstrip("/").rpartition("/")[2]
 
 
 def parent(location: str) -> str:
+    """The folder that holds a location."""
     return location.rstrip("/").rpartition("/")[0]
 
 
@@ -104,6 +109,7 @@ def size(location: str) -> int | None:
 
 
 def exists(location: str) -> bool:
+    """Whether there is a file, and not merely a folder."""
     return size(location) is not None
 
 
@@ -210,6 +216,7 @@ def writing(location: str, durable: bool = True) -> Iterator[str]:
 
 
 def write(location: str, content: bytes, durable: bool = True) -> None:
+    """Writes a file, whole or not at all."""
     if is_remote(location):
         s3.write(location, content, fences.guard(location))
         return
@@ -229,6 +236,7 @@ def write_from(path: str, offset: int, content: bytes) -> None:
 
 
 def copy(source: str, destination: str) -> None:
+    """Copies a file, whole or not at all."""
     with reading(source) as original, writing(destination) as path:
         shutil.copyfile(original, path)
 

@@ -4,10 +4,12 @@ import math
 
 
 def gap(step: int, base: float, period: int, smallest: float) -> float:
+    """q^−(⌊step / period⌋ + 1), but no less than `smallest`."""
     return max(base ** -(step // period + 1), smallest)
 
 
 def learning_rate(step: int, rate: float, decay_from: int | None, warmup: int) -> float:
+    """The rate, rising over `warmup` steps and falling as 1/√step from `decay_from`."""
     decay = math.sqrt(max(step / decay_from, 1)) if decay_from else 1
     return rate / decay * min((step + 1) / max(warmup, 1), 1)
 
@@ -22,7 +24,8 @@ def radam_as_adam(step: int, beta2: float, epsilon: float) -> tuple[float, float
 
     Torch fuses only Adam, and only a fused optimizer can skip a non-finite step without asking the host.
     """
-    count, limit = step + 1, 2 / (1 - beta2) - 1
+    count = step + 1
+    limit = 2 / (1 - beta2) - 1
     correction = 1 - beta2**count
     length = limit - 2 * count * beta2**count / correction
     if length <= 5:  # plain momentum: an ε this large hides the second moment

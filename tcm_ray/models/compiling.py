@@ -67,7 +67,8 @@ def compile_ahead(rehearse: Callable[[RunBlock], object], rows: int, device: tor
         return run_block(blocks, *arguments)
 
     rehearse(record)
-    new, helpers = [call for call in calls if call not in _exercised], cores() - 1
+    new = [call for call in calls if call not in _exercised]
+    helpers = cores() - 1
     if device.type == "cuda":
         helpers = min(helpers, torch.cuda.mem_get_info(device)[0] // _HELPER_BYTES - 1)
     if min(helpers, len(new)) < 2:

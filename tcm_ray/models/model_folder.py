@@ -143,6 +143,7 @@ def move(source: str, destination: str) -> None:
 
 
 def read_tensors(location: str) -> dict[str, "torch.Tensor"]:
+    """Reads a safetensors file."""
     from safetensors import SafetensorError
     from safetensors.torch import load_file
 
@@ -155,6 +156,7 @@ def read_tensors(location: str) -> dict[str, "torch.Tensor"]:
 
 
 def write_tensors(location: str, tensors: Mapping[str, "torch.Tensor"]) -> None:
+    """Writes a safetensors file, whole or not at all."""
     with storage.writing(location) as path:
         save_tensors(path, tensors)
 

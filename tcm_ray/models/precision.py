@@ -58,7 +58,8 @@ class Primary(Exact):
         self.tape: list[tuple[Tensor, ...]] = []
 
     def product(self, apply: Product, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        rounded_x, rounded_weight = x.to(self.dtype), weight.to(self.dtype)
+        rounded_x = x.to(self.dtype)
+        rounded_weight = weight.to(self.dtype)
         result = apply(rounded_x, rounded_weight, None)
         self.tape.append((x, weight, rounded_x, rounded_weight, result))
         return _plus_bias(result.to(x.dtype), bias)

@@ -21,6 +21,8 @@ METRIC_TITLES = {
 
 @dataclass(frozen=True)
 class Figure:
+    """A picture with its caption."""
+
     caption: str
     content: bytes
     kind: str = "png"
@@ -32,6 +34,8 @@ class Figure:
 
 @dataclass(frozen=True)
 class Section:
+    """One part of a page."""
+
     title: str
     text: str = ""
     table: Sequence[dict[str, Any]] = ()
@@ -39,6 +43,7 @@ class Section:
 
 
 def chart(caption: str, x_label: str, y_label: str, draw: Callable[[Any], None], log: str = "y") -> Figure:
+    """An SVG of what `draw` plots. The axes named in `log` are logarithmic where their range is wide."""
     from matplotlib import figure, ticker
 
     sheet = figure.Figure(figsize=(4.4, 3.1))
@@ -65,6 +70,7 @@ def chart(caption: str, x_label: str, y_label: str, draw: Callable[[Any], None],
 
 
 def write_page(location: str, title: str, sections: Sequence[Section]) -> None:
+    """Writes the sections as one HTML file."""
     templates = jinja2.Environment(loader=jinja2.PackageLoader("tcm_ray.reports", "."), autoescape=True)
     page = templates.get_template("page.html").render(title=title, sections=sections)
     storage.write(location, page.encode(errors="replace"))

@@ -29,6 +29,7 @@ class _Stage:
 
 
 def write_report(run: str) -> None:
+    """Writes a run's report.html from what its stages have stored."""
     stages = []
     for name in objectives.stages():
         folder = storage.join(run, name)

@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class ProcessGroup:
+    """This worker's place among those of a job."""
+
     device: torch.device
     rank: int = 0
     size: int = 1

@@ -12,7 +12,10 @@ import torch
 
 from tcm_ray.runtime import torch_internals
 
-_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3  # mallopt's parameters
+# mallopt's parameters
+_TRIM_THRESHOLD = -1
+_TOP_PAD = -2
+_MMAP_THRESHOLD = -3
 
 
 def best_device() -> torch.device:

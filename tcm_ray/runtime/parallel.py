@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Pool:
+    """Somewhere to run tasks, and how many to have there at once."""
+
     submit: Callable[..., Future[Any]]
     in_flight: int
     shares_disk: bool = True
@@ -40,6 +42,7 @@ class Pool:
 
 
 def cores() -> int:
+    """How many cores this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

@@ -16,22 +16,27 @@ redispatch: Callable[..., Any] | None = getattr(torch.overrides, "redispatch_fun
 
 
 def add_each(tensors: list[Tensor], others: Any) -> None:
+    """Adds to each tensor, in few kernels."""
     torch._foreach_add_(tensors, others)
 
 
 def copy_each(tensors: list[Tensor], sources: list[Tensor]) -> None:
+    """Copies into each tensor, in few kernels."""
     torch._foreach_copy_(tensors, sources)
 
 
 def lerp_each(tensors: list[Tensor], ends: list[Tensor], weight: float) -> None:
+    """Moves each tensor towards its end, in few kernels."""
     torch._foreach_lerp_(tensors, ends, weight)
 
 
 def zero_each(tensors: list[Tensor]) -> None:
+    """Clears each tensor, in few kernels."""
     torch._foreach_zero_(tensors)
 
 
 def cpu_has_bfloat16() -> bool:
+    """Whether the CPU has instructions for bfloat16 products."""
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
@@ -43,7 +48,9 @@ def turn_off_tf32() -> Callable[[], None]:
     backends: Any = torch.backends
     newer = [backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn]
     precisions = [switch.fp32_precision for switch in newer]
-    matmul, cudnn = "highest", True  # the defaults, which a caller who uses the newer switches has left alone
+    # the defaults, which a caller who uses the newer switches has left alone
+    matmul = "highest"
+    cudnn = True
     with suppress(RuntimeError):
         matmul = torch.get_float32_matmul_precision()
     with suppress(RuntimeError):
@@ -70,10 +77,12 @@ def compiling_blocks() -> AbstractContextManager[Any]:
 
 
 def mark_rows_dynamic(tensor: Tensor) -> None:
+    """Has the compiler make one graph for any number of rows."""
     torch._dynamo.maybe_mark_dynamic(tensor, 0)
 
 
 def compile_in_one_thread() -> None:
+    """Keeps Inductor from starting processes of its own."""
     import torch._inductor.config
 
     torch._inductor.config.compile_threads = 1

@@ -19,12 +19,15 @@ from tcm_ray.serving.batcher import Batcher, OverloadedError
 from tcm_ray.serving.gate import MAX_BODY_BYTES, Gate
 from tcm_ray.serving.model import ServedModel
 
-MAX_IMAGES, MAX_STEPS = 256, 64
+MAX_IMAGES = 256
+MAX_STEPS = 64
 _INLINE_PIXELS = 16_384  # less encoding than this costs less than handing it to a thread
 _LABEL = "A class number or name. Without one, the seed picks it."
 
 
 class Wanted(BaseModel):
+    """The images to draw."""
+
     model_config = ConfigDict(extra="forbid")
 
     seeds: list[Annotated[StrictInt, Field(ge=0, le=MAX_SEED)]] = Field(min_length=1, max_length=MAX_IMAGES)
@@ -35,10 +38,14 @@ class Wanted(BaseModel):
 
 
 class Drawn(BaseModel):
+    """The images that were drawn."""
+
     images: list[str] = Field(description="A base64 PNG for each seed.")
 
 
 class Refusal(BaseModel):
+    """Why nothing was drawn."""
+
     detail: str = Field(description="The field at fault, and why.")
 
 
@@ -78,6 +85,7 @@ def _add_refusals(app: FastAPI, on_overload: Callable[[], None]) -> None:
 def make_app(
     model: ServedModel, batcher: Batcher, token_digest: str | None, on_overload: Callable[[], None] = lambda: None
 ) -> FastAPI:
+    """Builds the HTTP application around a model."""
     app = FastAPI(title="tcm-ray", version=metadata.version("tcm-ray"), redoc_url=None)
     app.add_middleware(Gate, token_digest=token_digest)
     _add_refusals(app, on_overload)

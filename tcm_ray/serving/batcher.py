@@ -17,6 +17,8 @@ MAX_BACKLOG_SECONDS = 10
 
 
 class OverloadedError(Exception):
+    """Too much work is waiting."""
+
     def __init__(self, retry_seconds: int) -> None:
         self.retry_seconds = retry_seconds
 
@@ -42,6 +44,8 @@ class _Request:
 
 
 class Batcher:
+    """The queue of requests, and the thread that draws them."""
+
     def __init__(self, on_batch: Callable[[int, float], None] = lambda images, seconds: None) -> None:
         self._waiting: list[_Request] = []
         self._changed = threading.Condition()
@@ -72,7 +76,8 @@ class Batcher:
             self._changed.wait_for(lambda: self._waiting)
             generator = self._waiting[0].generator
             requests = [request for request in self._waiting if request.generator is generator][: generator.batch_size]
-        shares, room = [], generator.batch_size
+        shares = []
+        room = generator.batch_size
         for place, request in enumerate(sorted(requests, key=lambda r: len(r.samples) - len(r.images))):
             share = min(len(request.samples) - len(request.images), room // (len(requests) - place))
             shares.append((request, share))
@@ -85,11 +90,13 @@ class Batcher:
 
     def _draw_batch(self, shares: list[tuple[_Request, int]]) -> None:
         samples = [sample for request, share in shares for sample in request.samples[len(request.images) :][:share]]
-        started, failure = time.perf_counter(), None
+        started = time.perf_counter()
+        failure = None
         try:
             images = list(shares[0][0].generator.draw(samples))
         except Exception as error:  # the orders were checked, so this is the hardware's; the thread must live on
-            images, failure = [], error
+            images = []
+            failure = error
         seconds = time.perf_counter() - started
         self._seconds_a_call = seconds / sum(sample.steps for sample in samples)
         self._on_batch(len(images), seconds)

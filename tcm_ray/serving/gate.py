@@ -19,6 +19,7 @@ def digest(token: str) -> str:
 
 
 def is_loopback(host: str) -> bool:
+    """Whether only this machine can reach the host."""
     try:
         return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
     except ValueError:

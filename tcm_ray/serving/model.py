@@ -14,8 +14,11 @@ _log = logging.getLogger("ray.serve")
 
 
 class ServedModel:
+    """The generator at a location, kept up to date."""
+
     def __init__(self, location: str, precision: SamplingPrecision = "float32") -> None:
-        self.location, self._precision = location, precision
+        self.location = location
+        self._precision = precision
         self._tried = self._revision()
         self.generator = self._load()
         self.reload_error: str | None = None
@@ -44,7 +47,8 @@ class ServedModel:
                 revision = self._revision()
                 if revision != self._tried:
                     self._tried = revision
-                    self.generator, self.reload_error = self._load(), None
+                    self.generator = self._load()
+                    self.reload_error = None
             except UnreachableError:
                 self._tried = ()  # the model may be fine, so the watcher tries again
             except Exception as error:  # whatever it is, the old model serves on
@@ -59,7 +63,8 @@ class ServedModel:
             while True:
                 time.sleep(seconds)
                 try:
-                    before, seen = seen, self._revision()
+                    before = seen
+                    seen = self._revision()
                 except TcmError:
                     continue
                 if seen == before != self._tried:

@@ -17,7 +17,8 @@ from tcm_ray.study.tasks import RunScores, Scoring, generator_of
 
 FOLDER = "study"
 CONTINUATIONS: tuple[str, ...] = ("stage1", "stage2")
-_RATE_FACTOR, _RATE_ROUNDS = 3, 3
+_RATE_FACTOR = 3
+_RATE_ROUNDS = 3
 _DENOISING_TIMES = (0.2, 0.5, 1, 3)  # in units of t′
 _THIRD_T_PRIME = 4.0
 _PAPERS_LOSS = {"huber_c": 1e-8, "precision": "float32"}
@@ -35,6 +36,8 @@ class Lineage:
 
 @dataclass
 class Study:
+    """The runs that have been made, and the rounds that make more."""
+
     config: Config
     base: StageConfig  # of stage 2
     widths: Sequence[int]
@@ -69,7 +72,8 @@ class Study:
 
     def branch(self, lineage: Lineage, stage: str, **changes: Any) -> StageConfig:
         """Stage 2, or more of stage 1 on as many rows. Its folder is named after what differs."""
-        start, base = self.trunk(lineage, "stage1"), self.base
+        start = self.trunk(lineage, "stage1")
+        base = self.base
         budget = {name: getattr(base, name) for name in ("max_steps", "eval_every", "batch", "learning_rate")}
         usual = values.changed(self.trunk(lineage, stage), init=generator_of(start), **budget)
         changes = {name: value for name, value in changes.items() if getattr(usual, name) != value}
@@ -121,7 +125,8 @@ class Study:
             self._train(self.trial(*key, rate) for key, tried in self.rates.items() for rate in tried)
 
     def ablate(self) -> None:
-        base, varied = self.base, functools.partial(self.tuned, self.first, "stage2")
+        base = self.base
+        varied = functools.partial(self.tuned, self.first, "stage2")
         usual = varied()
         runs = {"stage 2": usual, "w_b 0": varied(w_b=0.0)}
         runs |= {f"w_b {w_b:g}": varied(w_b=w_b) for w_b in (_rounded(base.w_b / 5), _rounded(base.w_b * 4))}
@@ -146,7 +151,8 @@ class Study:
             usual = {"precision": self.base.precision} if self.base.precision in ("auto", "paired") else {}
             return self.tuned(self.first, stage, **_PAPERS_LOSS | usual | changes)
 
-        wide_gap, large = min(_rounded(16 * self.base.gap_min), 0.5), _rounded(10 * error)
+        wide_gap = min(_rounded(16 * self.base.gap_min), 0.5)
+        large = _rounded(10 * error)
         self.noise_runs = {
             "stage 2, exact, c 1e-8": varied("stage2"),
             "plain bfloat16": varied("stage2", precision="bfloat16"),

@@ -16,10 +16,12 @@ from tcm_ray.study.design import CONTINUATIONS, Study
 from tcm_ray.study.tasks import generator_of
 
 TABLES = "tables.json"
-_MORE, _TRUNCATED = "more stage 1", "stage 2"
+_MORE = "more stage 1"
+_TRUNCATED = "stage 2"
 
 
 def publish(study: Study) -> None:
+    """Writes the study's report and tables, as far as it has come."""
     metric = METRIC_TITLES[study.metrics[0]]
     sections = [
         Section(
@@ -81,7 +83,8 @@ def _comparison(study: Study, width: int) -> list[Row]:
 
 
 def _leads(study: Study, width: int) -> list[Row]:
-    runs, rows = _runs(study, width), []
+    runs = _runs(study, width)
+    rows = []
     for seed, *pair in zip(study.seeds, runs[_MORE], runs[_TRUNCATED], strict=True):
         more, truncated = (study.outcomes[config].scores for config in pair)
         is_leader = {
@@ -94,7 +97,8 @@ def _leads(study: Study, width: int) -> list[Row]:
 
 
 def _rates(study: Study) -> list[Row]:
-    names, rows = dict(zip(CONTINUATIONS, (_MORE, _TRUNCATED), strict=True)), []
+    names = dict(zip(CONTINUATIONS, (_MORE, _TRUNCATED), strict=True))
+    rows = []
     for (width, stage), rates in study.rates.items():
         for rate in rates:
             outcome = study.outcomes[study.trial(width, stage, rate)]
@@ -129,7 +133,8 @@ def _denoising(study: Study, width: int) -> list[Row]:
 
 
 def _variants(study: Study, title: str, text: str, runs: dict[str, StageConfig]) -> Section:
-    outcomes, rows = {name: study.outcomes[config] for name, config in runs.items()}, []
+    outcomes = {name: study.outcomes[config] for name, config in runs.items()}
+    rows = []
     for name, outcome in outcomes.items():
         scores = {f"{m}, {calls} step": outcome.scores.get(calls, {}).get(m) for m in study.metrics for calls in (1, 2)}
         rows.append({"run": name} | scores | {"at the last step": outcome.failure or outcome.curve[max(outcome.curve)]})

@@ -20,6 +20,8 @@ Task = Callable[[ProcessGroup, Events], Any]
 
 
 def in_turn(config: StageConfig, tasks: Sequence[Task]) -> list[Any]:
+    """Runs the tasks one after another, each on all the workers."""
+
     def work(group: ProcessGroup, events: Events) -> list[Any]:
         return [task(group, events) for task in tasks]
 
@@ -43,6 +45,8 @@ def _alone(task: Task, threads: int, guards: dict[str, fences.Guard]) -> Any:
 
 @contextmanager
 def side_by_side(processes: int) -> Iterator[Runner]:
+    """A runner that gives each task a process of its own."""
+
     def run(tasks: Sequence[Task]) -> list[Any]:
         jobs = [
             pool.submit(_alone, task, max(cores() // min(processes, len(tasks)), 1), fences.current()) for task in tasks

@@ -43,6 +43,8 @@ class RunScores(Document):
 
 @dataclass(frozen=True)
 class Scoring:
+    """How a study's reported scores are taken."""
+
     config: StageConfig
     second_features: FeatureName
     second_weights: str | None
@@ -62,9 +64,11 @@ class Scoring:
 def train_and_score(
     config: StageConfig, preset: str, scoring: Scoring, group: ProcessGroup, events: Events
 ) -> RunScores:
+    """Trains one stage and scores it, unless that has been done."""
     plan = group.on_leader(make_plan, config, Shards(config.data or "").manifest)
     group.on_leader(checks.check_resumable, plan)
-    scorer, location = scoring.scorer(group, events), storage.join(config.folder, _OUTCOME)
+    scorer = scoring.scorer(group, events)
+    location = storage.join(config.folder, _OUTCOME)
     identity = plan.identity() | {"steps": config.max_steps, "samples": scoring.samples}
     identity |= {"mid_time": config.second_time, "extractors": [features.identity for features in scorer.extractors]}
     stored = group.on_leader(lambda: RunScores.read(location) if storage.exists(location) else None)
@@ -72,7 +76,8 @@ def train_and_score(
         return stored
     events.emit(Note(f"study: {config.stage} of {storage.name(config.run)}"))
     group.on_leader(run_folder.write_record, plan.config, preset)
-    failure, scores = None, {}
+    failure = None
+    scores = {}
     try:
         loop.train([config], group, events)
     except DivergedError as error:
@@ -90,6 +95,7 @@ def train_and_score(
 
 
 def generator_of(config: StageConfig) -> str:
+    """Where a run's best model is."""
     return run_folder.generator_of(config.folder)
 
 

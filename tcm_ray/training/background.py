@@ -29,6 +29,7 @@ class Background:
     def wait(self) -> None:
         if self._thread is not None:
             self._thread.join()
-        error, self._error = self._error, None
+        error = self._error
+        self._error = None
         if error is not None:
             raise error

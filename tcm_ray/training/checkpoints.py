@@ -31,8 +31,13 @@ def _checksum(path: str) -> int:
 
 
 class Checkpoints:
+    """Saves and restores one stage's state. Every worker makes the same calls."""
+
     def __init__(self, stage_folder: str, identity: dict[str, Any], state: State) -> None:
-        self._stage_folder, self._identity, self._state, self._group = stage_folder, identity, state, state.group
+        self._stage_folder = stage_folder
+        self._identity = identity
+        self._state = state
+        self._group = state.group
         self._root = storage.join(stage_folder, commits.FOLDER)
         self._attempt = self._group.on_leader(lambda: uuid.uuid4().hex[:8])  # keeps a dead attempt's parts apart
         self._previous: str | None = None
@@ -57,7 +62,8 @@ class Checkpoints:
 
     @torch.no_grad()
     def _load(self, folder: str) -> int:
-        state, commit = self._state, commits.read(folder)
+        state = self._state
+        commit = commits.read(folder)
         wanted = {name: tensor for part in state.named(state.weights).values() for name, tensor in part.items()}
         for file, part in commit.parts.items():
             if names := wanted.keys() & part.tensors:
@@ -78,7 +84,8 @@ class Checkpoints:
     def save(self, step: int, before_commit: Callable[[], None]) -> None:
         """Copies the state and returns; `wait` sees the checkpoint committed."""
         self.wait()
-        state, group = self._state, self._group
+        state = self._state
+        group = self._group
         if not (state.sharded or group.is_leader):
             return
         folder = storage.join(self._root, f"step-{step:09d}-{self._attempt}")

@@ -114,7 +114,8 @@ def _depends(run: str, stage: str, earlier_folder: str) -> bool:
 
 def _check_past(link: Link, plan: Plan) -> None:
     """Steps that have been taken cannot be asked for in another way."""
-    config, taken = plan.config, plan.resumes.step if plan.resumes else 0
+    config = plan.config
+    taken = plan.resumes.step if plan.resumes else 0
     way_out = f"use a new --run, or `tcm {config.stage} --restart`"
     if config.max_steps < taken and "max_steps" in link.given:
         raise TcmError(
@@ -129,7 +130,8 @@ def _check_past(link: Link, plan: Plan) -> None:
 
 def _check_model_settings(chain: Chain, link: Link, plan: Plan, is_imported: bool) -> None:
     """What a file shares with its preset is not held against a model from elsewhere, since it may be a copy of it."""
-    spec, manifest = plan.info.backbone, plan.manifest
+    spec = plan.info.backbone
+    manifest = plan.manifest
     actual = model_settings(spec, plan.info.preconditioner) | {"size": manifest.size}
     if manifest.class_names:
         actual["conditional"] = bool(spec.classes)

@@ -7,11 +7,14 @@ from tcm_ray.errors import TcmError, UnreachableError
 from tcm_ray.io import storage
 from tcm_ray.io.documents import Document, Record
 
-FOLDER, NAME = "checkpoints", "commit.json"
+FOLDER = "checkpoints"
+NAME = "commit.json"
 CHECKPOINT_NAME = re.compile(r"step-\d+-\w+")
 
 
 class Part(Record):
+    """One file of a checkpoint."""
+
     checksum: int  # CRC-32 of the file
     tensors: tuple[str, ...]
 
@@ -23,6 +26,8 @@ class Receipt(Document):
 
 
 class Commit(Receipt):
+    """commit.json."""
+
     step: int
     identity: dict[str, Any]  # everything that must stay the same for the run to go on
     loss_scale: float | None
@@ -36,6 +41,7 @@ def committed(stage_folder: str) -> list[str]:
 
 
 def read(checkpoint: str) -> Commit:
+    """Reads a checkpoint's commit."""
     return Commit.read(storage.join(checkpoint, NAME))
 
 

@@ -22,16 +22,19 @@ class GraphCache:
 
     def __init__(self, losses: RowLosses) -> None:
         gc.collect()  # an earlier stage's graphs must not be freed while one is being recorded
-        self._losses, self._weights = losses, list(losses.parameters())
+        self._losses = losses
+        self._weights = list(losses.parameters())
         self._gradients = [torch.zeros_like(weight) for weight in self._weights]
         for weight, gradient in zip(self._weights, self._gradients, strict=True):
             weight.grad = gradient
         self._recordings: dict[tuple[int, bool], _Recording] = {}
         # No recording keeps anything from one replay to the next, so all can share their memory.
-        self._memory, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self._memory = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()
 
     def __call__(self, rows: Rows, teacher: bool, row_weights: Tensor) -> Tensor:
-        key, inputs = (len(row_weights), teacher), [*rows, row_weights]
+        key = (len(row_weights), teacher)
+        inputs = [*rows, row_weights]
         if key not in self._recordings:
             self._recordings[key] = self._record([tensor.clone() for tensor in inputs], teacher)
         recording = self._recordings[key]

@@ -16,15 +16,20 @@ from tcm_ray.training.events import Events, Note
 from tcm_ray.training.plan import Plan
 from tcm_ray.training.step import Stepper
 
-_GRID_IMAGES, _NEAREST_SAMPLES = 64, 8
+_GRID_IMAGES = 64
+_NEAREST_SAMPLES = 8
 
 
 class Evaluator:
     """Every worker makes the same calls."""
 
     def __init__(self, plan: Plan, stepper: Stepper, shards: Shards, events: Events) -> None:
-        self._plan, self._stepper, self._shards, self._events = plan, stepper, shards, events
-        self._config, self._group = plan.config, stepper.group
+        self._plan = plan
+        self._stepper = stepper
+        self._shards = shards
+        self._events = events
+        self._config = plan.config
+        self._group = stepper.group
         features = extractor(self._config.features, self._config.feature_weights, self._group.device)
         uncached = Shards(shards.folder)  # the cache is for this worker's own lanes
         self._scorer = Scorer(uncached, [features], self._group, on_progress=events.progress)
@@ -37,7 +42,8 @@ class Evaluator:
 
     def evaluate(self, step: int) -> tuple[Row, tuple[str, ...]]:
         """Returns the entries for the step's row, and where its pictures are."""
-        config, scorer = self._config, self._scorer
+        config = self._config
+        scorer = self._scorer
         generator, scores = self._best_average(step)
         row: Row = {self.metric: min(scores.values())} | ({"by_average": scores} if len(scores) > 1 else {})
         if config.dfid_times and not generator.info.is_diffusion:
@@ -67,9 +73,12 @@ class Evaluator:
         return info.score[self.metric] < score[self.metric]
 
     def _best_average(self, step: int) -> tuple[Generator, dict[str, float]]:
-        plan, config, stepper = self._plan, self._config, self._stepper
+        plan = self._plan
+        config = self._config
+        stepper = self._stepper
         info = plan.info.changed(step=plan.first_step + step, gap=stepper.gap(step - 1))
-        best, scores = None, dict[str, float]()
+        best = None
+        scores = dict[str, float]()
         for index, rate in enumerate(config.average_rates):
             generator = Generator(info, stepper.state.averaged_network(index))
             score = self._scorer.of_generator(generator, config.eval_samples, first_seed=CHOOSING_SEEDS)
@@ -83,14 +92,16 @@ class Evaluator:
     def _publish(self, generator: Generator, step: int, wins: bool) -> tuple[str, ...]:
         """A last step between two scheduled evaluations competes for `generator/` but leaves no trace in the contest,
         so a run that is extended later ends as if it had never stopped."""
-        config, info = self._config, generator.info
+        config = self._config
+        info = generator.info
         grids = {}
         for calls in [info.usual_steps] if info.is_diffusion else [1, 2]:
             images = generator.sample(range(min(_GRID_IMAGES, config.eval_samples)), calls)
             grids[records.grid_location(config.folder, step, calls)] = pictures.png(pictures.grid(images))
         for location, content in grids.items():
             storage.write(location, content)
-        last, scheduled_best = self._place(records.LAST), self._place(commits.FOLDER, "best")
+        last = self._place(records.LAST)
+        scheduled_best = self._place(commits.FOLDER, "best")
         model_folder.save(last, info, generator.network.tensors())
         if wins and step % config.eval_every == 0:
             model_folder.copy(last, scheduled_best)

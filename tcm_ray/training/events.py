@@ -14,11 +14,15 @@ from tcm_ray.io.console import Bar, say
 
 @dataclass(frozen=True)
 class Note:
+    """A message for the user."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Progress:
+    """How far a piece of work has come."""
+
     title: str
     done: int
     total: int
@@ -37,6 +41,8 @@ class Logged:
 
 @dataclass(frozen=True)
 class Finished:
+    """A stage has run to its end."""
+
     config: StageConfig
 
 

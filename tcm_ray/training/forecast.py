@@ -46,7 +46,10 @@ def convolution_rate(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def describe(config: StageConfig, spec: BackboneSpec, steps_done: int) -> list[str]:
-    network, device, workers = building.outline(spec), best_device(), config.workers or 1
+    """Lines on a stage's size, memory and time."""
+    network = building.outline(spec)
+    device = best_device()
+    workers = config.workers or 1
     memory = resources.Memory.estimate(config, network, workers)
     precision = resources.choose_precision(config, network, device)
     operations = forward_operations(network)

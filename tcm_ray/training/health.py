@@ -13,7 +13,9 @@ from tcm_ray.evaluation.records import Row
 from tcm_ray.models.generator import Generator, SampleRequest
 
 _EXPLODED = 2.5  # times the data's size
-_ALIVE, _COLLAPSED = 0.5, 0.15  # shares of the data's spread
+# shares of the data's spread
+_ALIVE = 0.5
+_COLLAPSED = 0.15
 _SKIPS_ALLOWED = 40  # in a row; a float16 loss scale needs fewer to settle
 
 
@@ -26,8 +28,11 @@ def probe(generator: Generator, count: int) -> tuple[float, float]:
 
 
 class Health:
+    """Compares a stage's samples and gradients with what a sound one would have."""
+
     def __init__(self, config: StageConfig, manifest: Manifest, first_probe: tuple[float, float]) -> None:
-        self.config, self.data_spread = config, manifest.spread
+        self.config = config
+        self.data_spread = manifest.spread
         self._data_size = max(math.hypot(manifest.deviation, sum(manifest.channel_means) / manifest.channels), 1e-6)
         self._size_limit = _EXPLODED * max(self._data_size, first_probe[0], 0.5)
         self._first_spread = first_probe[1] / max(self.data_spread, 1e-6)
@@ -42,7 +47,8 @@ class Health:
 
     def check_samples(self, rows: list[Row], size: float, spread: float) -> Row:
         """Returns the figures to log. Stage 1 starts from a blur, so only a spread that was once there can collapse."""
-        step, relative = rows[-1]["step"], spread / max(self.data_spread, 1e-6)
+        step = rows[-1]["step"]
+        relative = spread / max(self.data_spread, 1e-6)
         if not size <= self._size_limit:
             self._fail(f"samples exploded by step {step}, to {size / self._data_size:.3g} times the data's size")
         highest = max([self._first_spread, *(row.get("sample_spread", 0) for row in rows)])

@@ -77,7 +77,9 @@ class StageRun:
         self.events.emit(Note(f"{self.config.stage}: {text}"))
 
     def run(self) -> None:
-        config, group, stepper = self.config, self.group, self.stepper
+        config = self.config
+        group = self.group
+        stepper = self.stepper
         self._note(
             (f"resuming at step {self.step:,}" if self.step else "starting")
             + f" with {resources.parameter_count(stepper.state.network):,} parameters, {group.size} × "
@@ -105,7 +107,8 @@ class StageRun:
         self.events.emit(Finished(config))
 
     def _take_steps(self) -> None:
-        config, group = self.config, self.group
+        config = self.config
+        group = self.group
         first = self.plan.first_step + self.step
         # The leader's requests travel while the next step runs, so that nobody waits for them.
         requests = group.start_sum(torch.zeros(2))
@@ -159,7 +162,8 @@ class StageRun:
         self._emitted_at = time.monotonic()
 
     def _log(self) -> None:
-        config, total_step = self.config, self.plan.first_step + self.step
+        config = self.config
+        total_step = self.plan.first_step + self.step
         row = {"step": self.step, "total_step": total_step} | metrics_log.summarise(
             self._results, self.stepper.objective, self.group
         )

@@ -94,7 +94,8 @@ def make_plan(
     start = start or (model_folder.read_info(model) if model else None)
     resumes = None if afresh else commits.newest(config.folder)
     objective = config.objective
-    first_step, first_gap = 0, 1.0
+    first_step = 0
+    first_gap = 1.0
     if start:
         _check_start(config, manifest, start, name, resumes is not None)
         first_step, first_gap = _carried_on(config, start, name)

@@ -28,10 +28,12 @@ def choose_precision(config: StageConfig, network: Backbone, device: torch.devic
 
 
 def parameter_count(network: Backbone) -> int:
+    """How many numbers a backbone's parameters hold."""
     return sum(weight.numel() for weight in network.parameters())
 
 
 def shards_state(config: StageConfig, network: Backbone) -> bool:
+    """Whether the optimizer's state and the averages are shared out over the workers."""
     return parameter_count(network) > _SHARD_ABOVE_PARAMETERS if config.shard_state is None else config.shard_state
 
 
@@ -56,6 +58,7 @@ class Memory:
 
 
 def choose_micro_batch(config: StageConfig, network: Backbone, device: torch.device, workers: int) -> int:
+    """The most rows that one pass should have."""
     if config.micro_batch:
         return config.micro_batch
     memory = Memory.estimate(config, network, workers)

@@ -100,7 +100,8 @@ def ready(config: StageConfig, pool: Callable[[], AbstractContextManager[Pool]])
             made = prepare.for_training(origin.source, folder, recipe, workers, labels=origin.labels, ignore=config.run)
         if same := _same_shards(config.run, folder, made, origin):
             storage.remove(folder)
-            folder, is_new = same, False
+            folder = same
+            is_new = False
         else:
             say(f"prepared {prepare.describe(made)} in {folder}")
     origin = origin.changed(folder=storage.name(folder))

@@ -40,20 +40,24 @@ class RunLog(Document):
 
 
 def read_log(run: str) -> RunLog:
+    """Reads run.json, which a new run and one of format 1 lack."""
     location = storage.join(run, LOG)
     return RunLog.read(location) if storage.exists(location) else RunLog()
 
 
 def finished_steps(stage_folder: str) -> int | None:
+    """The length at which a stage last finished, unless it has gone on since."""
     location = storage.join(stage_folder, FINISHED)
     return Completion.read(location).steps if storage.exists(location) else None
 
 
 def generator_of(stage_folder: str) -> str:
+    """Where a stage's best model is."""
     return storage.join(stage_folder, records.GENERATOR)
 
 
 def has_generator(stage_folder: str) -> bool:
+    """Whether a stage has a model yet."""
     return model_folder.holds_model(generator_of(stage_folder))
 
 
@@ -114,6 +118,7 @@ def read_record(run: str, name: str) -> StageRecord | None:
 
 
 def write_record(config: StageConfig, preset: str) -> None:
+    """Writes a stage's config.yaml."""
     storage.write(storage.join(config.folder, SETTINGS), values.to_yaml(config, preset))
 
 

@@ -20,7 +20,8 @@ _SCALE_GROWTH = 2 ** (1 / 2000)
 
 def owners(sizes: Mapping[str, int], workers: int) -> dict[str, int]:
     """Each tensor, largest first, goes to the worker that has least."""
-    loads, assigned = [0] * workers, {}
+    loads = [0] * workers
+    assigned = {}
     for name in sorted(sizes, key=lambda name: -sizes[name]):
         assigned[name] = loads.index(min(loads))
         loads[assigned[name]] += sizes[name]

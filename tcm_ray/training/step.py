@@ -141,7 +141,8 @@ class Stepper:
         return Rows(from_pixels(pixels), labels, noise[places].permute(0, 3, 1, 2), t, r, keys)
 
     def _on_device(self, array: np.ndarray) -> Tensor:
-        tensor, device = torch.from_numpy(array), self.group.device
+        tensor = torch.from_numpy(array)
+        device = self.group.device
         return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
@@ -159,7 +160,8 @@ def micro_batches(teacher: np.ndarray, limit: int, unit: int = 1) -> tuple[np.nd
 
     Rows are repeated where a slice would not be a multiple of `unit`.
     """
-    order, parts = np.empty(0, np.int64), []
+    order = np.empty(0, np.int64)
+    parts = []
     for kind in (True, False):
         rows = np.flatnonzero(teacher == kind)
         units = math.ceil(len(rows) / unit)

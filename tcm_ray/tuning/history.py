@@ -16,6 +16,8 @@ STAGE = "stage2"  # whose settings are swept
 
 
 class Trial(Record):
+    """One point of a sweep, and how it did."""
+
     number: int
     point: Point
     state: Literal["running", "finished", "stopped", "diverged"] = "running"
@@ -31,6 +33,8 @@ class Trial(Record):
 
 
 class SweepRecord(Document):
+    """sweep.json."""
+
     identity: dict[str, Any]  # what must stay the same for the sweep to be resumed
     metric: str | None = None
     starting_score: float | None = None  # of the model that every trial starts from
@@ -39,6 +43,8 @@ class SweepRecord(Document):
 
 
 class TrialHistory:
+    """A sweep's record, which is stored at every change."""
+
     def __init__(self, run: str) -> None:
         self.folder = storage.join(run, FOLDER)
         self.location = storage.join(self.folder, NAME)

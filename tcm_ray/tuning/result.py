@@ -31,10 +31,12 @@ def finalists(record: SweepRecord) -> list[int]:
 
 
 def trial_generator(history: TrialHistory, number: int) -> str:
+    """Where a trial's best model is."""
     return storage.join(history.trial_run(number), STAGE, records.GENERATOR)
 
 
 def publish(history: TrialHistory, base: StageConfig, ranges: dict[str, Range], preset: str) -> Trial:
+    """Writes the winner, the table and the report, and returns the winner."""
     record = history.record
     winner = record.trials[min(record.rescored, key=record.rescored.__getitem__)]
     best = storage.join(history.folder, BEST)

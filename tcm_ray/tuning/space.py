@@ -46,7 +46,9 @@ class Range(Record):
 
 
 def usual_ranges(base: StageConfig) -> tuple[str, ...]:
-    lowest, highest = max(base.t_prime / 2.5, 2 * T_MIN), min(base.t_prime * 2.5, T_MAX / 2)
+    """The ranges of t′, ρ and w_b that are swept if none are given."""
+    lowest = max(base.t_prime / 2.5, 2 * T_MIN)
+    highest = min(base.t_prime * 2.5, T_MAX / 2)
     return f"t_prime={lowest:.3g}..{highest:.3g}", "rho=0.1..0.5", "w_b=0.05..2"
 
 
@@ -72,6 +74,7 @@ def parse_ranges(texts: Iterable[str], base: StageConfig) -> dict[str, Range]:
 
 
 def value_of(config: StageConfig, name: str) -> Any:
+    """A setting's value, as a point of a sweep has it."""
     value = config.second_time if name == "mid_time" else getattr(config, name)
     return value[0] if isinstance(value, tuple) else value
 
@@ -99,7 +102,9 @@ class Space:
     """Trial 0 has the base config's own values. A proposal depends only on the seed and on earlier results."""
 
     def __init__(self, ranges: dict[str, Range], method: Method, base: StageConfig, trials: int) -> None:
-        self.ranges, self.method, self.seed = ranges, method, base.seed
+        self.ranges = ranges
+        self.method = method
+        self.seed = base.seed
         self._listed = [{name: value_of(base, name) for name in ranges}]
         if method == "grid":
             grid = _product({name: axis.grid() for name, axis in ranges.items()})

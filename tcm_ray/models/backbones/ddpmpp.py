@@ -29,7 +29,8 @@ class _Stem(Block):
 class _Block(ResidualBlock):
     def __init__(self, place: Place, embedding: int) -> None:
         super().__init__(place)
-        inputs, outputs = place.inputs, place.outputs
+        inputs = place.inputs
+        outputs = place.outputs
         self.norm0 = GroupNorm(inputs)
         self.conv0 = Layer(inputs, outputs, 3, enlarge=place.resample == "up")
         self.affine = Layer(embedding, outputs)
@@ -47,7 +48,8 @@ class _Block(ResidualBlock):
             x = torch.cat([x, context.skip], dim=1)
         h = F.silu(self.norm0(x))
         if self.resample == "down":
-            x, h = layers.shrink(x), layers.shrink(h)
+            x = layers.shrink(x)
+            h = layers.shrink(h)
         h = self.conv0(h, arithmetic).add_(self.affine(context.embedding)[:, :, None, None])
         h = self.conv1(context.drop(F.silu(self.norm1(h))), arithmetic)
         if self.skip is not None:

@@ -59,8 +59,10 @@ class _Stem(Block):
 class _Block(ResidualBlock):
     def __init__(self, place: Place, embedding: int, head_channels: int) -> None:
         super().__init__(place)
-        inputs, outputs = place.inputs, place.outputs
-        self.encodes, self.heads = place.encodes, outputs // head_channels
+        inputs = place.inputs
+        outputs = place.outputs
+        self.encodes = place.encodes
+        self.heads = outputs // head_channels
         self.emb_gain = nn.Parameter(torch.zeros(()))
         self.conv_res0 = UnitLayer(outputs if place.encodes else inputs, outputs, 3, enlarge=place.resample == "up")
         self.emb_linear = UnitLayer(embedding, outputs)
@@ -107,7 +109,8 @@ class EDM2(UNet):
 
     def __init__(self, spec: BuiltInSpec) -> None:
         super().__init__(spec)
-        first, embedding = spec.width * spec.multipliers[0], spec.width * max(spec.multipliers)
+        first = spec.width * spec.multipliers[0]
+        embedding = spec.width * max(spec.multipliers)
         self.emb_fourier = _Fourier(first)
         self.emb_noise = UnitLayer(first, embedding)
         self.emb_label = UnitLayer(spec.classes, embedding) if spec.classes else None

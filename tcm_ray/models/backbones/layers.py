@@ -36,7 +36,9 @@ class Layer(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.empty(outputs, inputs, *[kernel, kernel] if kernel else []))
         self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
-        self.starting_gain, self.enlarge, self.folded = gain, enlarge, False
+        self.starting_gain = gain
+        self.enlarge = enlarge
+        self.folded = False
 
     def initialise(self, random: torch.Generator) -> None:
         nn.init.xavier_uniform_(self.weight, self.starting_gain, generator=random)
@@ -55,7 +57,8 @@ class Layer(nn.Module):
         """Replaces the weight by the kernel computed from it. The layer can then only be run."""
         kernel = self.kernel().detach()
         kernel = kernel.to(dtype) if dtype and kernel.ndim == 4 else kernel  # embeddings stay float32
-        self.weight, self.folded = nn.Parameter(kernel, requires_grad=False), True
+        self.weight = nn.Parameter(kernel, requires_grad=False)
+        self.folded = True
 
     def forward(self, x: Tensor, arithmetic: Exact = EXACT) -> Tensor:
         if self.weight.ndim == 2:
@@ -64,6 +67,7 @@ class Layer(nn.Module):
 
 
 def unit(v: Tensor, dim: int) -> Tensor:
+    """v over its root mean square along an axis."""
     return v / (_UNIT_EPSILON + torch.linalg.vector_norm(v, dim=dim, keepdim=True) / math.sqrt(v.shape[dim]))
 
 
@@ -97,13 +101,16 @@ class UnitLayer(Layer):
         self.scale = self.scale.copy_(scale) if len(self.scale) else scale  # a CUDA graph holds its address
 
     def project_gradient(self) -> None:
-        gradient, size = self.weight.grad, self._root_mean_square()
+        gradient = self.weight.grad
+        size = self._root_mean_square()
         assert gradient is not None
         along = (gradient * self.weight).mean(list(range(1, gradient.ndim)), keepdim=True)
         gradient.addcmul_(self.weight, along / (size * (_UNIT_EPSILON + size)).clamp_min(1e-30), value=-1)
 
 
 class GroupNorm(nn.GroupNorm):
+    """DDPM++'s group norm."""
+
     def __init__(self, channels: int) -> None:
         super().__init__(min(32, channels // 4), channels, eps=1e-6)
 
@@ -112,9 +119,11 @@ class GroupNorm(nn.GroupNorm):
         if not torch.compiler.is_dynamo_compiling():
             return super().forward(x)
         origin = x[:, :, :1, :1].detach()  # sums about a value of the channel's own do not cancel
-        offset, square = (x - origin).mean((2, 3)), (x - origin).square().mean((2, 3))
+        offset = (x - origin).mean((2, 3))
+        square = (x - origin).square().mean((2, 3))
         groups = (self.num_groups, -1)
-        means, variances = (origin.flatten(1) + offset).unflatten(1, groups), (square - offset**2).unflatten(1, groups)
+        means = (origin.flatten(1) + offset).unflatten(1, groups)
+        variances = (square - offset**2).unflatten(1, groups)
         mean = means.mean(2, keepdim=True)
         scale = ((variances + (means - mean) ** 2).mean(2, keepdim=True) + self.eps).rsqrt() * self.weight.view(groups)
         shift = self.bias.view(groups) - mean * scale
@@ -122,10 +131,12 @@ class GroupNorm(nn.GroupNorm):
 
 
 def shrink(x: Tensor) -> Tensor:
+    """Halves the resolution, by 2×2 means."""
     return F.avg_pool2d(x, 2)
 
 
 def enlarge(x: Tensor) -> Tensor:
+    """Doubles the resolution, by repeating pixels."""
     return F.interpolate(x, scale_factor=2.0, mode="nearest")
 
 
@@ -140,6 +151,7 @@ def attention(qkv: Tensor, heads: int, arithmetic: Exact, normalise: bool = Fals
 
 
 def sinusoids(noise_label: Tensor, count: int) -> Tensor:
+    """[sin, cos] of the noise label at frequencies from 1 to 1/10,000."""
     steps = torch.arange(count // 2, device=noise_label.device, dtype=noise_label.dtype)
     angles = noise_label[:, None] * 10000 ** (-steps / (count // 2 - 1))
     return torch.cat([angles.sin(), angles.cos()], dim=1)

@@ -55,7 +55,8 @@ class MLP(BlockBackbone):
         super().__init__(spec)
         self.map_label = Layer(spec.classes, _EMBEDDING) if spec.classes else None
         self.map_layer = Layer(_EMBEDDING, _EMBEDDING)
-        stem, head = _Stem(math.prod(spec.image_shape), spec.width), _Head(spec.width, spec.image_shape)
+        stem = _Stem(math.prod(spec.image_shape), spec.width)
+        head = _Head(spec.width, spec.image_shape)
         self.row = nn.ModuleList([stem, *(_Block(spec.width) for _ in range(spec.blocks)), head])
 
     def embed(self, noise_label: Tensor, labels: Tensor | None) -> Tensor:

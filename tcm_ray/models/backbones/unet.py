@@ -24,17 +24,24 @@ class Place:
 
 
 class ResidualBlock(Block):
+    """A block that knows its place in the U-Net."""
+
     def __init__(self, place: Place) -> None:
         super().__init__()
-        self.resample, self.attends = place.resample, place.attends
-        self.keeps_skip, self.takes_skip = place.encodes, place.skip_channels > 0
+        self.resample = place.resample
+        self.attends = place.attends
+        self.keeps_skip = place.encodes
+        self.takes_skip = place.skip_channels > 0
         self.dropout_shape = (place.outputs, place.resolution, place.resolution)
 
 
 class UNet(BlockBackbone):
+    """An encoder, a decoder and a head."""
+
     def __init__(self, spec: BuiltInSpec) -> None:
         super().__init__(spec)
-        self.enc, self.dec = nn.ModuleDict(), nn.ModuleDict()
+        self.enc = nn.ModuleDict()
+        self.dec = nn.ModuleDict()
 
     def build(self, stem: Block, channels: int, block: Callable[[Place], Block], all_decoders_attend: bool) -> int:
         """Lays out the blocks after a stem that gives `channels`. Returns the channels that leave the decoder."""

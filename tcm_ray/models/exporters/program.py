@@ -20,7 +20,9 @@ from tcm_ray.method import preconditioners, samplers
 from tcm_ray.models import model_folder
 from tcm_ray.models.generator import Generator
 
-PROGRAM, ONNX, CARD = "model.pt2", "model.onnx", "README.md"
+PROGRAM = "model.pt2"
+ONNX = "model.onnx"
+CARD = "README.md"
 
 
 class _Sampler(nn.Module):

@@ -14,6 +14,7 @@ _HEADER_BYTES = 256
 
 
 def file_name(seed: int) -> str:
+    """The name of a seed's image."""
     return f"{seed:06d}.png"
 
 

@@ -17,7 +17,8 @@ from tcm_ray.models.model_folder import ModelInfo
 from tcm_ray.models.spec import DiscreteSpec, RegisteredSpec
 
 _MAX_CONFIG_BYTES = 4 << 20
-_MAX_LAYERS, _MAX_LEVELS = 64, 10
+_MAX_LAYERS = 64
+_MAX_LEVELS = 10
 _WEIGHTS = [f"diffusion_pytorch_model{kind}" for kind in (".safetensors", ".bin", ".fp16.safetensors")]
 # The schedulers that only sample a model which was trained on a schedule of betas.
 _SCHEDULERS = re.compile(

@@ -40,6 +40,8 @@ _RENAMED = (
 
 @dataclass(frozen=True)
 class Published:
+    """A checkpoint's network, and what it says of its training."""
+
     network: Backbone
     stage: str  # pretrain, stage1 or stage2
     t_prime: float | None = None
@@ -47,6 +49,7 @@ class Published:
 
 
 def our_name(published_name: str) -> str:
+    """The name that a published tensor has in our backbones."""
     for pattern, replacement in _RENAMED:
         published_name = re.sub(pattern, replacement, published_name)
     return published_name
@@ -74,6 +77,7 @@ def read_model(location: str) -> tuple[ModelInfo, Backbone]:
 
 
 def read(file: BinaryIO, name: str) -> Published:
+    """Reads an open checkpoint. `name` says whose it is in an error."""
     content = pickles.load(file, name)
     try:
         if isinstance(content, dict) and content and all(map(torch.is_tensor, content.values())):
@@ -90,7 +94,8 @@ def _from_records(content: dict[str, Any], name: str) -> Published:
     for record, known in ((wrapper, _WRAPPERS), (unet, _UNETS)):
         if record is None or record["class_name"] not in known:
             raise TcmError(f"{name}: holds a {record and record['class_name']}; only {', '.join(known)} are read")
-    tensors, head_channels = {}, None
+    tensors = {}
+    head_channels = None
     for prefix, module in modules.items():
         if module.get("class_name") == "FourierEmbedding":
             raise TcmError(f"{name}: holds a Fourier-embedded SongUNet (NCSN++), which is not DDPM++")
