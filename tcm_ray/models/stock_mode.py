@@ -15,6 +15,8 @@ from tcm_ray.models.precision import EXACT, Exact
 from tcm_ray.runtime import torch_internals
 
 _CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
+# Layers from and to pixels cost little, and with ε prediction the last one's rounding is multiplied by t.
+_LEAST_CHANNELS = 8
 _CHANNEL_DROPOUTS = (F.dropout1d, F.dropout2d, F.dropout3d)
 
 
@@ -63,7 +65,8 @@ class StockMode(TorchFunctionMode):
         self, func: Callable[..., Tensor], input: Tensor, weight: Tensor, bias: Any = None, *rest: Any, **named: Any
     ) -> Tensor:
         is_linear = func is F.linear
-        if id(weight) not in self._names or weight.ndim != (2 if is_linear else input.ndim):
+        is_usual = id(weight) in self._names and weight.ndim == (2 if is_linear else input.ndim)
+        if not is_usual or min(weight.shape[:2]) < _LEAST_CHANNELS:
             return func(input, weight, bias, *rest, **named)
         self.products.append((self._names[id(weight)], input.shape))
         if self._primary and self._primary.products[len(self.products) - 1 :][:1] != self.products[-1:]:
