@@ -266,7 +266,8 @@ def test_a_folder_that_is_no_run(file, tcm, tmp_path):
 
 def test_the_advice_after_a_divergence_reaches_the_stage_that_diverged(tcm, shards, tmp_path):
     with pytest.raises(TcmError, match="stage1: samples exploded") as caught:
-        tcm_ray.train(brief(shards, tmp_path / "a run", stage1={"learning_rate": 10}), "stage2")
+        earlier = {"pretrain": {"max_steps": 3}, "stage1": {"max_steps": 3, "learning_rate": 10}}
+        tcm_ray.train(brief(shards, tmp_path / "a run", **earlier), "stage2")
     message = str(caught.value)
     for _ in range(9):
         again, then = (shlex.split(command) for command in re.findall("`tcm (.*?)`", message))

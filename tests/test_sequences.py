@@ -51,12 +51,14 @@ def machine(place, counts):
         def call(self, stage, change, restart, alone):
             """`alone` names only the run; otherwise the first command is repeated, with the change."""
             config = brief(f"{self.scratch}/images", self.run, size=8, max_steps=2, checkpoint_every=1)
+            earlier = STAGES[: STAGES.index(stage)] if stage else ()
+            config = config.changed(**{name: {"max_steps": 2, "batch": 8, "warmup": 0} for name in earlier})
             if alone and storage.exists(f"{self.run}/{stage or 'stage2'}/config.yaml"):
                 config = Config.from_run(self.run, ray=False)
             tcm_ray.train(config.changed(**change), stage, restart=restart)
 
         def work(self):
-            found = contents(self.run)
+            found = {name: content for name, content in contents(self.run).items() if storage.PARTIAL not in name}
             return {name: found[name] for name in found if name.startswith((*STAGES, "generator", "run.json"))}
 
         @initialize(stage=st.sampled_from(STAGES))
