@@ -3,6 +3,7 @@
 import json
 
 import diffusers
+import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -64,6 +65,10 @@ def test_an_import_denoises_as_the_scheduler_says(options, tcm, tmp_path):
 
 def test_the_published_cifar_model_by_its_hub_name(tcm, tmp_path):
     name = "google/ddpm-cifar10-32"
+    try:
+        huggingface_hub.hf_hub_download(name, "model_index.json")
+    except huggingface_hub.errors.LocalEntryNotFoundError:
+        pytest.skip("the Hugging Face Hub cannot be reached")
     assert "apache-2.0" in tcm("import", name, tmp_path)
     unet = diffusers.UNet2DModel.from_pretrained(name)
     scheduler = diffusers.DDPMScheduler.from_pretrained(name, clip_sample=False)

@@ -7,7 +7,6 @@ import tempfile
 import uuid
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
@@ -157,12 +156,7 @@ def machine(place, counts):
 
 @pytest.mark.parametrize(
     ("on_s3", "sequences"),
-    [
-        (False, 6),
-        (True, 1),
-        pytest.param(False, 60, marks=pytest.mark.slow),
-        pytest.param(True, 12, marks=pytest.mark.slow),
-    ],
+    [(False, 8), pytest.param(False, 80, marks=pytest.mark.slow), pytest.param(True, 12, marks=pytest.mark.slow)],
 )
 def test_any_sequence_of_commands(on_s3, sequences, request, monkeypatch, no_reports):
     # One process plays every job, so none may have threads that go on while it is meant to be dead or asleep.
@@ -174,4 +168,4 @@ def test_any_sequence_of_commands(on_s3, sequences, request, monkeypatch, no_rep
     place = request.getfixturevalue("bucket") if on_s3 else None
     run_state_machine_as_test(machine(place, counts), settings=settings(**limits, phases=[Phase.generate]))
     print(counts)
-    assert sequences < 10 or np.all(list(counts.values()))
+    assert all(counts.values())
