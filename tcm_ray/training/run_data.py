@@ -72,7 +72,7 @@ def expected_shape(config: StageConfig) -> tuple[int, int, int]:
     if named.is_named(source) and source != "digits":
         raise TcmError(f"{source} would have to be downloaded")
     survey = prepare.survey([source], labels=config.conditional, ignore=config.run)
-    return config.size or prepare.usual_size([source]), survey.channels, len(survey.class_names)
+    return config.size or prepare.usual_size([source]), survey.channels or 3, len(survey.class_names)
 
 
 def _is_whole(folder: str) -> bool:
