@@ -44,7 +44,7 @@ class Evaluation:
     feature_precision: SamplingPrecision = "float32"
     compile: bool = False
 
-    def run(self, group: ProcessGroup, on_progress: Callable[[str, int, int], None] = lambda *told: None) -> Score:
+    def run(self, group: ProcessGroup, on_progress: Callable[[str, int, int], None] = lambda *progress: None) -> Score:
         keep_freed_memory()
         weights = [self.feature_weights, *[None] * len(self.features)]
         extractors = [extractor(name, own, group.device) for name, own in zip(self.features, weights, strict=False)]

@@ -21,7 +21,7 @@ CHOOSING_SEEDS = 10**9
 
 
 class Scorer:
-    """`real` is shards or a published reference file. Every member of the process group makes the same calls."""
+    """`real` is shards or a published reference file. Every worker makes the same calls."""
 
     def __init__(
         self,
@@ -37,18 +37,18 @@ class Scorer:
         self.all_metrics = all_metrics
         self.on_progress = on_progress
         self.metric = extractors[0].metric
-        told = functools.partial(on_progress, "reference statistics")
+        progress = functools.partial(on_progress, "reference statistics")
         self.references = [
             reference.published(real, extractor)
             if isinstance(real, str)
-            else reference.of_shards(real, extractor, group, all_metrics, told)
+            else reference.of_shards(real, extractor, group, all_metrics, progress)
             for extractor in extractors
         ]
 
     def of_images(self, images: Images, count: int) -> Score:
         """A Fréchet distance for each extractor, and the other metrics in the first."""
-        told = functools.partial(self.on_progress, "scoring")
-        summaries = summarise(images, count, self.extractors, self.group, self.all_metrics, told)
+        progress = functools.partial(self.on_progress, "scoring")
+        summaries = summarise(images, count, self.extractors, self.group, self.all_metrics, progress)
         score: Score = {
             extractor.metric: distances.frechet(summary.gaussian, real.summary.gaussian)
             for extractor, summary, real in zip(self.extractors, summaries, self.references, strict=True)

@@ -37,14 +37,14 @@ class ProcessGroup:
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
-        """Every member's value, on every member."""
+        """Every worker's value, on every worker."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.hosts)
         return values
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The members' tensors added up, on the host."""
+        """The workers' tensors added up, on the host."""
         total = tensor.to("cpu", copy=True)
         if self.size > 1:
             dist.all_reduce(total, group=self.hosts)
@@ -62,7 +62,7 @@ class ProcessGroup:
         return result
 
     def each(self, action: Callable[[], T]) -> list[T]:
-        """Runs the action on every member. One member's refusal is raised on all, so that none is left waiting."""
+        """Runs the action on every worker. One worker's refusal is raised on all, so that none is left waiting."""
         outcome: T | TcmError
         try:
             outcome = action()
@@ -76,6 +76,6 @@ class ProcessGroup:
         return results
 
     def on_leader(self, action: Callable[..., T], *arguments: Any) -> T:
-        """Runs the action on the first member and gives its result to all."""
+        """Runs the action on the first worker and gives its result to all."""
         results: list[Any] = self.each(functools.partial(action, *arguments) if self.is_leader else lambda: None)
         return results[0]

@@ -113,7 +113,7 @@ class State:
                 work.wait()
 
     def averaged_network(self, index: int) -> Backbone:
-        """A copy of the network with one of the averages as its weights. Every member calls this."""
+        """A copy of the network with one of the averages as its weights. Every worker calls this."""
         average = self.averages[index]
         tensors = {
             name: average[name].clone() if name in average else torch.empty_like(w) for name, w in self.weights.items()
@@ -123,7 +123,7 @@ class State:
         return building.from_tensors(self.network.spec, averaged, "the weight average")
 
     def named(self, weights: Iterable[str]) -> dict[str, dict[str, Tensor]]:
-        """The live tensors under their names in a checkpoint: these weights, and this member's share of the rest."""
+        """The live tensors under their names in a checkpoint: these weights, and this worker's share of the rest."""
         rest = {}
         for name, weight in self.own.items():
             rest.update({f"{moment}/{name}": tensor for moment, tensor in self.optimizer.state[weight].items()})

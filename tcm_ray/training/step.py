@@ -75,7 +75,7 @@ class Stepper:
             GraphCache(self.losses) if resources.uses_cuda_graphs(config, student, group, self.micro_batch) else None
         )
         self._parallel = None
-        if group.size > 1:  # every member builds the same weights, so there is nothing to send at the start
+        if group.size > 1:  # every worker builds the same weights, so there is nothing to send at the start
             self._parallel = DistributedDataParallel(
                 self.losses, broadcast_buffers=False, gradient_as_bucket_view=True, init_sync=False
             )
