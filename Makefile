@@ -28,10 +28,11 @@ lint: .venv/installed-test
 	"$(UV)" venv --quiet --clear --seed .venv
 	touch $@
 
+# Ray starts many processes, and each would compile torch again wherever Python may not write bytecode itself.
 .venv/installed: pyproject.toml .venv/created
-	"$(UV)" pip install --quiet --python .venv --editable .
+	"$(UV)" pip install --quiet --compile-bytecode --python .venv --editable .
 	touch $@
 
 .venv/installed-test: pyproject.toml .venv/created
-	"$(UV)" pip install --quiet --python .venv --editable '.[test]'
+	"$(UV)" pip install --quiet --compile-bytecode --python .venv --editable '.[test]'
 	touch $@ .venv/installed
