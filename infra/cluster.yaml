@@ -48,7 +48,7 @@ initialization_commands: []
 setup_commands:
   - python3 -m pip install --upgrade --target ~/uv uv==0.14.0
   - test -d ~/venv || ~/uv/bin/uv venv --python 3.14 ~/venv
-  - ~/uv/bin/uv pip install --python ~/venv --constraint ~/tcm-ray/infra/constraints.txt --editable "$HOME/tcm-ray[wandb]"
+  - ~/uv/bin/uv pip install --compile-bytecode --python ~/venv --constraint ~/tcm-ray/infra/constraints.txt --editable "$HOME/tcm-ray[wandb]"
   - grep -q infra/node.sh ~/.bashrc || echo '. ~/tcm-ray/infra/node.sh' >> ~/.bashrc
 head_setup_commands: []
 worker_setup_commands: []
