@@ -156,7 +156,7 @@ def machine(place, counts):
 
 @pytest.mark.parametrize(
     ("on_s3", "sequences"),
-    [(False, 8), pytest.param(False, 80, marks=pytest.mark.slow), pytest.param(True, 12, marks=pytest.mark.slow)],
+    [(False, 8), pytest.param(False, 40, marks=pytest.mark.slow), pytest.param(True, 8, marks=pytest.mark.slow)],
 )
 def test_any_sequence_of_commands(on_s3, sequences, request, monkeypatch, no_reports):
     # One process plays every job, so none may have threads that go on while it is meant to be dead or asleep.

@@ -121,8 +121,8 @@ def _load_legacy(file: Any) -> Any:
         raise pickle.UnpicklingError("some of its tensors have no data")
     for key in keys:
         storage = unpickler.storages[key]
-        length = int.from_bytes(file.read(8), "little")
-        if length != len(storage) or file.readinto(storage.view(torch.uint8).numpy()) != storage.nbytes:
+        has_length = file.read(8) == len(storage).to_bytes(8, "little")
+        if not has_length or file.readinto(storage.view(torch.uint8).numpy()) != storage.nbytes:
             raise pickle.UnpicklingError("its tensors are cut short")
     return content
 
