@@ -72,6 +72,7 @@ def test_asha_remembers_its_rungs_and_its_grace_period(tmp_path):
     assert [resumed._verdict(1, 20, 5.0), resumed._verdict(2, 20, 0.5)] == ["STOP", "CONTINUE"]
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_resumes_and_stops_trials_in_inception_features(
     tcm, models, inception_weights, on_cluster, browser, tmp_path
 ):
