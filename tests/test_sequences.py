@@ -127,8 +127,9 @@ def machine(place, counts):
             if states:
                 counts["suspended"] += 1
                 before, left, now = *states, self.work()
-                # S3 can refuse the one write in flight only where the successor has changed that object.
-                names = [name for name in {*left, *now} if not place or before.get(name) != left.get(name)]
+                # One upload or append that was under way can land, but only where the successor has changed nothing.
+                may_land = {name for name in {*left, *now} if place or name.endswith(".jsonl")}
+                names = [name for name in {*left, *now} if name not in may_land or before.get(name) != left.get(name)]
                 assert [name for name in names if now.get(name) != left.get(name)] == [], error
 
         @invariant()
