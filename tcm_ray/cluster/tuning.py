@@ -13,6 +13,7 @@ from typing import Any
 
 import ray
 from ray import tune
+from ray.tune.logger import JsonLoggerCallback
 from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import Searcher
 
@@ -248,6 +249,7 @@ def run_trials(
             run_config=tune.RunConfig(
                 storage_path=bookkeeping,
                 verbose=0,
+                callbacks=[JsonLoggerCallback()],  # the ResultGrid's tables are read from its files
                 stop=_Until(lambda: stop_requested() or scheduler.error is not None),
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                 failure_config=tune.FailureConfig(max_failures=2),
