@@ -78,14 +78,16 @@ def test_mistakes_raise_tcm_error(call, cause, tmp_path, monkeypatch):
 def test_a_copy_of_a_preset_is_the_preset(name, tmp_path):
     copy = Config.from_file(shutil.copy(ROOT / f"tcm_ray/config/presets/{name}.yaml", tmp_path))
     assert all(copy.stage(stage) == Config.from_preset(name).stage(stage) for stage in objectives.stages())
-    is_papers = name not in ("digits", "small")
-    assert copy.stage("pretrain").sigma_data == (0.5 if is_papers else None)
+    is_fixed = name != "small"
+    assert copy.stage("pretrain").sigma_data == (0.5 if is_fixed else None)
 
 
 def test_sigma_data_is_measured_stored_and_used(tmp_path, no_reports):
     images = noise_images(64) // 8
     np.savez(tmp_path / "dark.npz", images)
-    generator = Generator.load(tcm_ray.train(brief(tmp_path / "dark.npz", tmp_path / "run", size=8)).generator, "cpu")
+    generator = Generator.load(
+        tcm_ray.train(brief(tmp_path / "dark.npz", tmp_path / "run", size=8, sigma_data=None)).generator, "cpu"
+    )
     sigma = np.sqrt(np.square(images / 127.5 - 1).mean())
     assert generator.info.preconditioner.sigma_data == pytest.approx(sigma, abs=1e-3)
     for weight in generator.network.parameters():

@@ -7,6 +7,7 @@ width: 256
 blocks: 4
 multipliers: [1]
 attention: []
+sigma_data: 0.5  # the settings below were tuned with it; `null` measures the data's own
 
 batch: 256
 checkpoint_every: 1000
